@@ -1,0 +1,1 @@
+"""Generates the dashboard and the alert rules: `python -m grafana`."""
