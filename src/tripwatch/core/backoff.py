@@ -1,0 +1,46 @@
+"""How long an open circuit waits before it probes."""
+
+import math
+import random
+from dataclasses import dataclass
+
+from tripwatch.core import checks
+from tripwatch.core.checks import Duration
+
+# Our own generator, so that an application's seeded sequence is left alone.
+jitter_source = random.Random()
+
+
+@dataclass(frozen=True, init=False)
+class Backoff:
+    """A wait that starts at `initial` and grows by `factor` each round, up to `limit`.
+
+    `jitter` is the largest share taken off a wait at random, so that processes drift apart.
+    """
+
+    initial: float
+    factor: float
+    limit: float
+    jitter: float
+
+    def __init__(
+        self,
+        initial: Duration = 0.1,
+        factor: float = 1.2,
+        limit: Duration | None = None,
+        jitter: float = 0.2,
+    ) -> None:
+        first = checks.seconds("initial", initial)
+        longest = max(first, 3.0) if limit is None else checks.seconds("limit", limit)
+        if longest < first:
+            raise ValueError(f"limit={limit!r} is below initial={initial!r}; raise the limit")
+        if not 1 <= checks.number("factor", factor, "1 or more") < math.inf:
+            raise ValueError(f"factor={factor!r} is out of range; give 1 or more, such as 2")
+        jitter = checks.share("jitter", jitter, zero=True)
+        vars(self).update(initial=first, factor=float(factor), limit=longest, jitter=jitter)
+
+    def wait(self, failed_rounds: int) -> float:
+        # Compared as logarithms, since the power overflows in a long outage.
+        at_limit = failed_rounds * math.log(self.factor) >= math.log(self.limit / self.initial)
+        wait = self.limit if at_limit else self.initial * self.factor**failed_rounds
+        return wait * (1 - self.jitter * jitter_source.random())

@@ -1,0 +1,72 @@
+"""Checks on settings. Each error names the option, the value and the fix."""
+
+import inspect
+import math
+from datetime import timedelta
+from typing import TypeAlias
+
+Duration: TypeAlias = float | timedelta
+
+MAX_TEXT = 200
+# Longer waits overflow the platform's timers, and are a mistake of units anyway.
+MAX_SECONDS = 10 * 365 * 86_400
+
+
+def number(option: str, value: object, wanted: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{option}={value!r} is not a number; give {wanted}")
+    return value
+
+
+def seconds(option: str, value: object, *, endless: bool = False) -> float:
+    wanted = "seconds above 0, such as 2.5, or a timedelta"
+    length = value.total_seconds() if isinstance(value, timedelta) else value
+    length = number(option, length, wanted)
+    if not 0 < length <= (math.inf if endless else MAX_SECONDS):
+        raise ValueError(f"{option}={value!r} is out of range; give {wanted}")
+    return float(length)
+
+
+def count(option: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{option}={value!r} is not a whole number; give one of 1 or more")
+    if value < 1:
+        raise ValueError(f"{option}={value!r} is too small; give 1 or more")
+    return value
+
+
+def share(option: str, value: object, *, zero: bool = False) -> float:
+    wanted = f"a ratio {'from 0' if zero else 'above 0 and up'} to 1"
+    ratio = number(option, value, wanted)
+    if 0 < ratio <= 1 or (zero and ratio == 0):
+        return float(ratio)
+    hint = f", such as {ratio / 100:g} for {ratio:g}%" if 1 < ratio <= 100 else ""
+    raise ValueError(f"{option}={value!r} is out of range; give {wanted}{hint}")
+
+
+def flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{option}={value!r} is not a bool; give True or False")
+    return value
+
+
+def function(option: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{option}={value!r} cannot be called; give a function")
+    if inspect.iscoroutinefunction(value):
+        raise TypeError(f"{option}={value!r} would never be awaited; give a plain function")
+
+
+def name(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"name={value!r} is not a string; give one, as in CircuitBreaker('prices')")
+    if len(value) > MAX_TEXT:
+        raise ValueError(f"name={value[:40]!r}... is too long; give at most {MAX_TEXT} characters")
+    if not value.strip() or not value.isprintable():
+        raise ValueError(f"name={value!r} cannot be shown; give printable text on one line")
+    return str.__str__(value)  # A member of a string enum would print as its own name.
+
+
+def printable(text: str) -> str:
+    """Outside text, cut short and with whatever could steer a log or a terminal escaped."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:MAX_TEXT])

@@ -1,0 +1,103 @@
+"""One spell in one state, holding only its own data.
+
+A phase's identity is the generation number: each change of state makes a new one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
+
+from tripwatch.core.counters import Counter
+from tripwatch.core.ramp import Ramp
+from tripwatch.core.states import State, StateChange
+
+
+class Ticket:
+    """One call, as the machine knows it."""
+
+    __slots__ = ("first_item_after", "phase", "started")
+
+    started: float
+    phase: "Phase | None"
+    """The phase that its result may move, or None if it moves nothing."""
+    first_item_after: float | None
+    """How long a stream took to deliver."""
+
+
+@dataclass(eq=False, slots=True)
+class Change:
+    """A `StateChange` with what telemetry needs to place it in a trace."""
+
+    event: StateChange
+    cause: Ticket | None
+    origin: object = None
+    """For news from the fleet, the span context of the change that began it."""
+    trace_context: Any = None
+    notice: object = None
+    """This and `trace_context` are kept for whoever reports the change."""
+
+
+@dataclass(eq=False, slots=True)
+class Outage:
+    """The time from leaving closed until closing again."""
+
+    reason: str
+    since: float
+    rejected: int = 0
+    opening: Change | None = None
+    probes: dict[Ticket, None] = field(default_factory=dict)
+    """Unanswered probes of every round, oldest first."""
+
+
+@dataclass(eq=False, slots=True)
+class Closed:
+    state: ClassVar[State] = State.CLOSED
+    counter: Counter
+    since: float
+    after_outage: bool = False
+    ramp: Ramp | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Open:
+    state: ClassVar[State] = State.OPEN
+    outage: Outage
+    until: float
+
+
+@dataclass(eq=False, slots=True)
+class HalfOpen:
+    state: ClassVar[State] = State.HALF_OPEN
+    outage: Outage
+    passed: int = 0
+    places: dict[Ticket, None] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Forced:
+    state: State
+    outage: Outage
+    until: float | None
+
+
+Phase: TypeAlias = Closed | Open | HalfOpen | Forced
+
+
+def retry_after(phase: Phase, now: float) -> float | None:
+    """Seconds until an open circuit lets a call in. Probes in flight make it unknown."""
+    if isinstance(phase, Open):
+        return phase.until - now
+    if isinstance(phase, Forced) and phase.state is State.OPEN and phase.until is not None:
+        return phase.until - now
+    return None
+
+
+def pressure(phase: Phase, now: float) -> float:
+    if isinstance(phase, Closed):
+        return phase.counter.pressure(now)
+    return 0.0 if isinstance(phase, Forced) else 1.0
+
+
+def admitted_share(phase: Phase, now: float) -> float:
+    if isinstance(phase, Closed) and phase.ramp:
+        return phase.ramp.share(now)
+    return 1.0 if phase.state is State.CLOSED else 0.0
