@@ -1,0 +1,268 @@
+"""Turning one breaker's calls and state changes into spans, durations and log records."""
+
+import gc
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from opentelemetry.context import Context
+from opentelemetry.trace import (
+    INVALID_SPAN,
+    Link,
+    Span,
+    SpanContext,
+    StatusCode,
+    get_current_span,
+    set_span_in_context,
+)
+
+from tripwatch.core import checks
+from tripwatch.core.phases import Change, Closed, Outage, Phase, Ticket
+from tripwatch.core.states import FAILURE, IGNORED, REJECTED, SLOW, SUCCESS, TIMEOUT, Outcome, State
+from tripwatch.telemetry import names
+from tripwatch.telemetry.config import Fields
+from tripwatch.telemetry.faults import FaultLog
+from tripwatch.telemetry.metrics import Roster, meters_for, mode_field
+from tripwatch.telemetry.outlets import Outlets, write
+
+Subject: TypeAlias = Callable[..., object] | Fields | None
+"""What is being called: a function, or attributes that describe a request."""
+
+_LEVELS = {
+    **dict.fromkeys((SUCCESS, IGNORED, REJECTED), logging.DEBUG),
+    **dict.fromkeys((SLOW, FAILURE, TIMEOUT), logging.INFO),
+}
+_ERRORS = frozenset({FAILURE, TIMEOUT, REJECTED})
+
+
+class Reported(Ticket):
+    """One call, as telemetry knows it."""
+
+    __slots__ = ("context", "notes", "span", "state", "subject")
+
+    subject: Subject
+    state: State
+    """The circuit's state at admission."""
+    notes: Fields | None
+    """What was unusual about the admission."""
+    span: Span | None
+    context: Context | None
+    """The context in which `span` is current."""
+
+
+class Notice(NamedTuple):
+    """The span of a state change, and its attributes."""
+
+    span: Span
+    fields: Fields
+
+
+class Reporter:
+    """No method raises: a fault in telemetry is logged and goes no further."""
+
+    __slots__ = ("_lock", "_span_name", "faults", "outlets", "own_fields", "series")
+
+    def __init__(
+        self, name: str, outlets: Outlets, faults: FaultLog, roster: Roster | None
+    ) -> None:
+        self.outlets, self.faults = outlets, faults
+        meters, attributes = meters_for(outlets.config.meter_provider), outlets.config.attributes
+        self.series = (
+            roster.series_for(meters, name, attributes)
+            if roster
+            else meters.series_for(name, attributes)
+        )
+        self.own_fields: Fields = {**(attributes or {}), names.NAME: name}
+        self._span_name = f"{names.CALL_EVENT} {name}"
+        self._lock = threading.RLock()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def call_started(self, call: Reported, outage: Outage | None = None) -> None:
+        """Start the call's span. With `outage`, the call is a rejection and links to the trip."""
+        try:
+            tracer = self.outlets.tracer or self.outlets.find_tracer()
+            if tracer is None:
+                return
+            parent = get_current_span().get_span_context()
+            if parent.is_valid and not parent.trace_flags.sampled:
+                return
+            links = None
+            if outage and outage.opening:
+                links = _link_to(self.notice(outage.opening).span.get_span_context())
+            span = tracer.start_span(self._span_name, attributes=self._fields(call), links=links)
+            call.span, call.context = span, set_span_in_context(span)
+        except Exception as fault:
+            self.faults("tracing", fault)
+
+    def call_rejected(self, call: Reported, phase: Phase, error: Any) -> None:
+        call.notes = {**(call.notes or {}), names.REASON: error.reason}
+        self.call_started(call, phase.outage if not isinstance(phase, Closed) else None)
+        self.call_ended(call, REJECTED, 0.0, type(error).__name__)
+
+    def call_ended(
+        self,
+        call: Reported,
+        outcome: Outcome,
+        duration: float,
+        error_type: str | None = None,
+        error: BaseException | None = None,
+        attributes: Fields | None = None,
+    ) -> None:
+        outlets = self.outlets
+        if outcome is not REJECTED and outlets.config.durations:
+            try:
+                if outcome is not IGNORED:
+                    labels = self.series.duration_labels(outcome, error_type)
+                    outlets.meters.duration.record(duration, labels, call.context)
+                # The collector may have interrupted the SDK while it holds the histogram's lock,
+                # and how long an abandoned call lay about says nothing.
+                elif _collector_thread != threading.get_ident():
+                    labels = self.series.duration_labels(outcome, None)
+                    outlets.meters.duration.record(duration, labels, call.context)
+            except Exception as fault:
+                self.faults("the duration histogram", fault)
+        span = call.span
+        if span is not None:
+            try:
+                if span.is_recording():
+                    span.set_attributes(self._ending(outcome, error_type, error, attributes))
+                    if outcome in _ERRORS:
+                        span.set_status(StatusCode.ERROR)
+                span.end()
+            except Exception as fault:
+                self.faults("tracing", fault)
+        try:
+            level = _LEVELS[outcome]
+            logger = outlets.logger_for(level)
+            if logger is not None:
+                fields = self._fields(call) | self._ending(outcome, error_type, error, attributes)
+                if outcome is not REJECTED:
+                    fields[names.DURATION] = duration
+                write(logger, level, names.CALL_EVENT, fields | trace_ids(span))
+        except Exception as fault:
+            self.faults("logging", fault)
+
+    def _fields(self, call: Reported) -> dict[str, Any]:
+        fields = {**self.own_fields, names.STATE: call.state.value, **(call.notes or {})}
+        if isinstance(call.subject, Mapping):
+            fields.update(call.subject)
+        elif call.subject is not None:
+            fields[names.FUNCTION] = function_name(call.subject)
+        return fields
+
+    def _ending(
+        self,
+        outcome: Outcome,
+        error_type: str | None,
+        error: BaseException | None,
+        attributes: Fields | None,
+    ) -> dict[str, Any]:
+        fields = {**(attributes or {}), names.OUTCOME: outcome.value}
+        if error_type is not None:
+            fields[names.ERROR_TYPE] = error_type
+            if error is not None and self.outlets.config.error_messages:
+                try:
+                    fields[names.ERROR_MESSAGE] = checks.printable(str(error))
+                except Exception as fault:
+                    self.faults("an exception's __str__", fault)
+        return fields
+
+    def notice(self, change: Change) -> Notice:
+        """The change's span, started by whoever needs it first.
+
+        A rejection on another thread can need the link before the trip's turn to be reported.
+        """
+        if not isinstance(change.notice, Notice):
+            with self._lock:
+                if not isinstance(change.notice, Notice):
+                    fields = self._change_fields(change)
+                    # Set first, in case a span processor calls the breaker.
+                    change.notice = Notice(INVALID_SPAN, fields)
+                    change.notice = Notice(self._start_change_span(change, fields), fields)
+        return change.notice
+
+    def _change_fields(self, change: Change) -> Fields:
+        event = change.event
+        fields = {
+            **self.own_fields,
+            names.PREVIOUS_STATE: event.old.value,
+            names.STATE: event.new.value,
+            names.REASON: event.reason,
+            names.SOURCE: event.source,
+            names.REJECTED_CALLS: event.rejected_calls,
+            **mode_field(event.mode),
+            **{names.PREFIX + key: value for key, value in event.numbers.items()},
+        }
+        if event.wait is not None:
+            fields[names.WAIT] = round(event.wait, 6)
+        return fields
+
+    def _start_change_span(self, change: Change, fields: Fields) -> Span:
+        try:
+            tracer = self.outlets.find_tracer()
+            if tracer is None:
+                return INVALID_SPAN
+            cause = change.cause
+            parent = cause.context if isinstance(cause, Reported) else None
+            return tracer.start_span(
+                f"{names.STATE_CHANGE_EVENT} {change.event.name}",
+                context=parent or change.trace_context,
+                attributes=fields,
+                links=_link_to(change.origin),
+            )
+        except Exception as fault:
+            self.faults("tracing", fault)
+            return INVALID_SPAN
+
+    def changed(self, change: Change) -> None:
+        span, fields = self.notice(change)
+        try:
+            span.end()
+        except Exception as fault:
+            self.faults("tracing", fault)
+        level = logging.WARNING if change.event.is_trip else logging.INFO
+        self.log(level, names.STATE_CHANGE_EVENT, fields, span)
+
+    def log(self, level: int, event: str, fields: Fields, span: Span | None = None) -> None:
+        try:
+            if (logger := self.outlets.logger_for(level)) is not None:
+                write(logger, level, event, {**self.own_fields, **fields, **trace_ids(span)})
+        except Exception as fault:
+            self.faults("logging", fault)
+
+
+def function_name(function: object) -> str:
+    """Never its repr, which shows a partial's arguments or an object's fields."""
+    while isinstance(function, partial):
+        function = function.func
+    name = getattr(function, "__qualname__", None) or type(function).__qualname__
+    module = getattr(function, "__module__", None)
+    return f"{module}.{name}" if module else name
+
+
+def trace_ids(span: Span | None) -> dict[str, str]:
+    ids = (get_current_span() if span in (None, INVALID_SPAN) else span).get_span_context()
+    if not ids.is_valid:
+        return {}
+    return {"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"}
+
+
+def _link_to(target: object) -> list[Link] | None:
+    return [Link(target)] if isinstance(target, SpanContext) and target.is_valid else None
+
+
+_collector_thread: int | None = None
+
+
+def _track_collector(
+    phase: str, info: object, ident: Callable[[], int] = threading.get_ident
+) -> None:
+    global _collector_thread
+    _collector_thread = ident() if phase == "start" else None
+
+
+gc.callbacks.append(_track_collector)
