@@ -1,0 +1,69 @@
+"""An observability-first circuit breaker."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tripwatch.breaker.circuit import CircuitBreaker, breakers
+from tripwatch.breaker.errors import (
+    CallTimeoutError,
+    CircuitOpenError,
+    ConcurrencyLimitError,
+    RejectedError,
+)
+from tripwatch.breaker.group import BreakerGroup
+from tripwatch.breaker.permit import Permit
+from tripwatch.core.backoff import Backoff
+from tripwatch.core.counters import Counts
+from tripwatch.core.rules import (
+    ConsecutiveFailures,
+    FailureCount,
+    FailureRate,
+    NetFailures,
+    TripRule,
+    When,
+)
+from tripwatch.core.states import Mode, Outcome, Snapshot, State, StateChange
+from tripwatch.telemetry.config import Telemetry
+
+if TYPE_CHECKING:
+    from tripwatch.config import load
+    from tripwatch.fallbacks import fallback
+    from tripwatch.telemetry.setup import setup_telemetry
+
+__all__ = [
+    "Backoff",
+    "BreakerGroup",
+    "CallTimeoutError",
+    "CircuitBreaker",
+    "CircuitOpenError",
+    "ConcurrencyLimitError",
+    "ConsecutiveFailures",
+    "Counts",
+    "FailureCount",
+    "FailureRate",
+    "Mode",
+    "NetFailures",
+    "Outcome",
+    "Permit",
+    "RejectedError",
+    "Snapshot",
+    "State",
+    "StateChange",
+    "Telemetry",
+    "TripRule",
+    "When",
+    "breakers",
+    "fallback",
+    "load",
+    "setup_telemetry",
+]
+
+# Loaded on first use, to keep `import tripwatch` quick and free of the SDK.
+_LAZY = {"fallback": "fallbacks", "load": "config", "setup_telemetry": "telemetry.setup"}
+
+if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

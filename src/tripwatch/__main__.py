@@ -1,0 +1,3 @@
+from tripwatch.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,157 @@
+"""The second half of the one path: judging an admitted call, and settling it once."""
+
+from contextvars import ContextVar, Token
+from typing import TYPE_CHECKING, TypeAlias
+
+from opentelemetry.context import Context, attach, detach, get_current
+
+from tripwatch.breaker.classify import is_rejection
+from tripwatch.core.phases import HalfOpen
+from tripwatch.core.states import FAILURE, IGNORED, SLOW, SUCCESS, TIMEOUT, Outcome
+from tripwatch.telemetry.config import Fields
+from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.reporter import Reported
+
+if TYPE_CHECKING:
+    from tripwatch.breaker.gate import Gate
+
+running_probes: ContextVar[tuple["Call", ...]] = ContextVar("running_probes", default=())
+
+verdicts: ContextVar[list[Outcome] | None] = ContextVar("verdicts", default=None)
+"""While this holds a list, it gains every outcome other than a success. For fallbacks."""
+
+Scope: TypeAlias = tuple[Token[tuple["Call", ...]], Token[Context] | None]
+
+
+class Call(Reported):
+    """An admitted call. The first settlement wins; later ones do nothing."""
+
+    __slots__ = ("gate",)
+
+    gate: "Gate"
+
+    def enter(self) -> Scope | None:
+        """Make this the current call, while guarded code runs. Pass the result to `leave`."""
+        is_probe = type(self.phase) is HalfOpen
+        if self.context is None and not is_probe:
+            return None
+        probes = running_probes.get()
+        mark = running_probes.set((*probes, self) if is_probe else probes)
+        return mark, None if self.context is None else attach(self.context)
+
+    def leave(self, scope: Scope, *, resumable: bool = False) -> None:
+        mark, token = scope
+        try:
+            running_probes.reset(mark)
+        except ValueError:
+            return  # Finalised from another task or thread, whose context was never changed.
+        if token is not None:
+            if resumable:  # A generator's own spans stay current inside it.
+                self.context = get_current()
+            detach(token)
+
+    def returned(self, result: object) -> None:
+        failure_if = self.gate.settings.failure_if
+        if failure_if is None:
+            return self.settle(SUCCESS)
+        outcome = IGNORED
+        try:
+            outcome = FAILURE if failure_if(result) else SUCCESS
+        except Exception as fault:
+            self.gate.faults("failure_if", fault)
+        finally:
+            self.settle(outcome, "failure_if" if outcome is FAILURE else None)
+        return None
+
+    def raised(self, error: BaseException, attributes: Fields | None = None) -> None:
+        outcome = IGNORED
+        try:
+            if isinstance(error, Exception):
+                if not self.ignores(error):
+                    outcome = FAILURE if self.gate.settings.failure_on(error) else SUCCESS
+            # The rest is how asyncio, trio and gevent cancel.
+            elif not isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
+                outcome = self.judge_cancellation()
+        except Exception as fault:
+            self.gate.faults("failure_on", fault)
+        finally:
+            error_type = None if outcome is SUCCESS else error_type_of(error)
+            self.settle(outcome, error_type, error, attributes)
+
+    def ignores(self, error: BaseException) -> bool:
+        try:
+            return is_rejection(error) or bool(self.gate.settings.ignore(error))
+        except Exception as fault:
+            self.gate.faults("ignore", fault)
+            return True
+
+    def judge_cancellation(self) -> Outcome:
+        """Timeouts often arrive as cancellation, and then they count."""
+        gate = self.gate
+        if self.first_item_after is not None:
+            return IGNORED
+        hung = gate.pace.was_hung(self.started, gate.clock(), gate.settings.slow_after)
+        return TIMEOUT if hung else IGNORED
+
+    def delivered(self) -> None:
+        """A stream's first item came."""
+        gate = self.gate
+        with gate.lock:
+            if self.first_item_after is None and self in gate.in_flight:
+                now = gate.clock()
+                gate.machine.delivered(self, now)
+                if not gate.machine.is_slow(self, now):
+                    gate.pace.succeeded(now, now - self.started)
+        gate.outbox.deliver()
+
+    def settle(
+        self,
+        outcome: Outcome,
+        error_type: str | None = None,
+        error: BaseException | None = None,
+        attributes: Fields | None = None,
+        pushback: float = 0.0,
+    ) -> None:
+        """End the call. A success that took too long becomes slow.
+
+        `error_type` is for anything but a success. `attributes` go on the span and the log
+        record. `pushback` is how many seconds the server asked to be left alone.
+        """
+        gate = self.gate
+        machine = gate.machine
+        with gate.lock:
+            try:
+                gate.in_flight.remove(self)
+            except KeyError:
+                return
+            now = gate.clock()
+            if outcome is SUCCESS and gate.settings.slow_after and machine.is_slow(self, now):
+                outcome = SLOW
+            gate.tally.calls[outcome] += 1
+            if outcome is SUCCESS:
+                machine.succeeded(self, now)
+                if self.first_item_after is None:
+                    gate.pace.succeeded(now, now - self.started)
+            else:
+                self._count_setback(outcome, now, error_type, pushback)
+        if gate.reporter is not None:
+            gate.reporter.call_ended(
+                self, outcome, now - self.started, error_type, error, attributes
+            )
+        if gate.outbox.pending:
+            gate.outbox.deliver()
+
+    def _count_setback(
+        self, outcome: Outcome, now: float, error_type: str | None, pushback: float
+    ) -> None:
+        gate = self.gate
+        if gate.workers is not None:
+            gate.workers.abandon(self)
+        if (heard := verdicts.get()) is not None:
+            heard.append(outcome)
+        if outcome is IGNORED:
+            gate.machine.released(self)
+        elif outcome is SLOW:
+            gate.machine.failed(self, now)
+        else:
+            gate.machine.failed(self, now, (error_type or outcome).rpartition(".")[2], pushback)

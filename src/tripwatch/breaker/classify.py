@@ -1,0 +1,52 @@
+"""Which errors count against a circuit."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from tripwatch.breaker.errors import RejectedError
+from tripwatch.core import checks
+from tripwatch.core.statuses import GRPC_FAILURES, GRPC_TIMEOUT, is_http_failure
+
+ErrorTest: TypeAlias = Callable[[Any], object]
+ErrorFilter: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | ErrorTest
+
+
+def is_failure_by_default(error: Exception) -> bool:
+    """Any error, unless it carries a status that says the dependency answered."""
+    try:
+        if any(kind.__name__ == "RpcError" for kind in type(error).__mro__):
+            code = error.code().name  # type: ignore[attr-defined]
+            return code in GRPC_FAILURES or code == GRPC_TIMEOUT
+        # Where httpx, requests, aiohttp, urllib and the clients built on them keep it.
+        for holder in (error, getattr(error, "response", None)):
+            for attribute in ("status_code", "status"):
+                status = getattr(holder, attribute, None)
+                # An error with a 1xx or 2xx status broke after the status line.
+                if isinstance(status, int) and 300 <= status < 600:
+                    return is_http_failure(status)
+    except Exception:
+        return True  # An error whose status cannot be read carries none.
+    return True
+
+
+def is_rejection(error: BaseException) -> bool:
+    """Also when a task group has wrapped it."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_rejection, error.exceptions))
+    return isinstance(error, RejectedError)
+
+
+def as_test(option: str, value: ErrorFilter) -> ErrorTest:
+    if not isinstance(value, type | tuple | list):
+        if not callable(value):
+            raise TypeError(
+                f"{option}={value!r} selects no errors; give an exception class, a tuple of them "
+                "or a predicate"
+            )
+        checks.function(option, value)
+        return value
+    kinds = (value,) if isinstance(value, type) else tuple(value)
+    for kind in kinds:
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise TypeError(f"{option}={value!r} holds {kind!r}; give only exception classes")
+    return lambda error: isinstance(error, kinds)

@@ -1,0 +1,121 @@
+"""Guarding functions of every kind."""
+
+import inspect
+from collections.abc import Callable, Coroutine
+from functools import lru_cache, partial, wraps
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any
+
+from tripwatch.breaker.call import Call
+from tripwatch.breaker.gate import Gate
+from tripwatch.breaker.permit import Permit
+from tripwatch.breaker.streams import guard_async_generator, guard_generator
+from tripwatch.breaker.timeouts import Deadline, refuse_timeout, run_on_worker
+from tripwatch.core.states import IGNORED
+from tripwatch.telemetry.reporter import function_name
+
+Function = Callable[..., Any]
+
+
+def run(gate: Gate, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    timeout = gate.settings.timeout
+    call = gate.admit(fn, timeout is not None)
+    scope = call.enter()
+    try:
+        try:
+            if timeout is None:
+                result = fn(*args, **kwargs)
+            else:
+                result = run_on_worker(call, timeout, partial(fn, *args, **kwargs))
+        finally:
+            if scope is not None:
+                call.leave(scope)
+    except BaseException as error:
+        call.raised(error)
+        raise
+    kind: type = type(result)
+    if _is_lazy(kind):
+        return _follow(call, fn, result)
+    call.returned(result)
+    return result
+
+
+async def arun(gate: Gate, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    timeout = gate.settings.timeout
+    call = gate.admit(fn)
+    scope = call.enter()
+    try:
+        try:
+            pending = fn(*args, **kwargs)
+            if not inspect.isawaitable(pending):
+                call.settle(IGNORED)
+                raise TypeError(f"{function_name(fn)} gave nothing to await; use breaker.call")
+            if timeout is None:
+                result = await pending
+            else:
+                async with Deadline(call, timeout):
+                    result = await pending
+        finally:
+            pending = None  # A failed future holds its error, whose traceback holds this frame.
+            if scope is not None:
+                call.leave(scope)
+    except BaseException as error:
+        call.raised(error)
+        raise
+    call.returned(result)
+    return result
+
+
+@lru_cache(maxsize=512)
+def _is_lazy(kind: type) -> bool:
+    return kind in (GeneratorType, AsyncGeneratorType) or issubclass(kind, Coroutine)
+
+
+def _follow(call: Call, fn: Function, result: Any) -> Any:
+    """The function returned work that has not been done yet, which is no success."""
+    permit = Permit(call)
+    if isinstance(result, Coroutine):
+        result.close()
+        permit.ignore()
+        raise TypeError(
+            f"{function_name(fn)} returned a coroutine, which a sync call cannot judge; "
+            "use `await breaker.acall(...)`, or make it `async def`"
+        )
+    inner = inspect.unwrap(fn)
+    if inspect.isasyncgenfunction(inner):
+        return guard_async_generator(lambda: (permit, result))()
+    if inspect.isgeneratorfunction(inner):
+        if call.gate.settings.timeout is not None:
+            permit.ignore()
+            _refuse_timed_generator(call.gate)
+        return guard_generator(lambda: (permit, result))()
+    call.returned(result)  # A plain function did its work, and hands the rows over lazily.
+    return result
+
+
+def _refuse_timed_generator(gate: Gate) -> None:
+    refuse_timeout(gate, "a sync generator", "an async generator")
+
+
+def decorate(gate: Gate, fn: Function) -> Function:
+    def begin(*args: Any, **kwargs: Any) -> tuple[Permit, Any]:
+        generator = fn(*args, **kwargs)
+        if isinstance(generator, GeneratorType):
+            _refuse_timed_generator(gate)
+        return Permit(gate.admit(fn)), generator
+
+    async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await arun(gate, fn, args, kwargs)
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return run(gate, fn, args, kwargs)
+
+    def is_kind(test: Callable[[object], bool]) -> bool:
+        return test(fn) or test(type(fn).__call__)
+
+    if is_kind(inspect.isgeneratorfunction):
+        _refuse_timed_generator(gate)
+        return wraps(fn)(guard_generator(begin))
+    if is_kind(inspect.isasyncgenfunction):
+        return wraps(fn)(guard_async_generator(begin))
+    return wraps(fn)(guarded_coroutine if is_kind(inspect.iscoroutinefunction) else guarded)

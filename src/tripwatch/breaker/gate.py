@@ -1,0 +1,198 @@
+"""The first half of the one path: admitting a call. `Call` is the second half."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tripwatch._fork import on_fork, tell_of_forks
+from tripwatch.breaker.call import Call, running_probes
+from tripwatch.breaker.errors import CircuitOpenError, ConcurrencyLimitError, RejectedError
+from tripwatch.breaker.outbox import Outbox
+from tripwatch.breaker.settings import Settings
+from tripwatch.breaker.workers import Workers
+from tripwatch.core import phases
+from tripwatch.core.backoff import jitter_source
+from tripwatch.core.machine import Machine
+from tripwatch.core.pace import Pace
+from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase
+from tripwatch.core.states import REJECTED, Snapshot, State
+from tripwatch.core.tally import Tally
+from tripwatch.telemetry import names
+from tripwatch.telemetry.config import Fields, Telemetry
+from tripwatch.telemetry.faults import FaultLog
+from tripwatch.telemetry.metrics import Roster, mode_field
+from tripwatch.telemetry.outlets import Outlets
+from tripwatch.telemetry.reporter import Reporter, Subject
+
+DEFAULT_WORKERS = 64
+
+_CLOSED = State.CLOSED
+
+
+class Gate:
+    """A machine with its lock, clock and totals. Adapters call `admit` and settle the `Call`."""
+
+    __slots__ = (
+        "__weakref__",
+        "clock",
+        "faults",
+        "in_flight",
+        "lock",
+        "machine",
+        "name",
+        "outbox",
+        "pace",
+        "reporter",
+        "settings",
+        "tally",
+        "workers",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        telemetry: Telemetry | None,
+        clock: Callable[[], float],
+        roster: Roster | None,
+    ) -> None:
+        self.name, self.settings, self.clock = name, settings, clock
+        # Re-entrant, because the collector can finalise a guarded generator at any line.
+        self.lock = threading.RLock()
+        self.in_flight: set[Call] = set()
+        self.workers: Workers | None = None
+        self.tally, self.pace = Tally(), Pace()
+        outlets = None if telemetry is None else Outlets(telemetry)
+        self.faults = FaultLog(name, outlets)
+        self.reporter = None if outlets is None else Reporter(name, outlets, self.faults, roster)
+        self.outbox = Outbox(self.tally, self.reporter, self.faults)
+        self.outbox.listener = settings.on_state_change
+        self.machine = Machine(name, settings, clock(), self.outbox.post, self.outbox.post_fault)
+        tell_of_forks(self)
+        if self.reporter is not None:
+            self.reporter.series.add(self)
+
+    def admit(self, subject: Subject = None, on_worker: bool = False) -> Call:
+        """A call that must be settled, or a `RejectedError`."""
+        # Filled in here, since an `__init__` would add a tenth to the cost of a call.
+        call = Call()
+        call.gate = self
+        call.subject = subject
+        call.span = call.context = call.notes = call.first_item_after = None
+        call.phase = self.machine.unwatched
+        if call.phase is None or on_worker or self.settings.max_concurrent:
+            self._decide(call, on_worker)
+        else:
+            call.state = _CLOSED
+            call.started = self.clock()
+            self.in_flight.add(call)
+        try:
+            if self.reporter is not None:
+                self.reporter.call_started(call)
+            if self.outbox.pending:
+                self.outbox.deliver()
+        except BaseException as interruption:
+            call.raised(interruption)
+            raise
+        return call
+
+    def _decide(self, call: Call, on_worker: bool) -> None:
+        machine = self.machine
+        call.phase = None
+        with self.lock:
+            call.started = now = self.clock()
+            machine.advance(now, call)
+            phase = machine.phase
+            call.state = phase.state
+            shadow = self.settings.shadow
+            if shadow or type(phase) is Forced:
+                call.notes = mode_field(machine.mode)
+            error = self._refusal(call, phase, now, on_worker)
+            if error is None or shadow:
+                self.in_flight.add(call)
+                if error is not None:
+                    self.tally.shadow_rejections += 1
+                    spared: Fields = {names.WOULD_REJECT: True, names.REASON: error.reason}
+                    call.notes = {**(call.notes or {}), **spared}
+                if on_worker and self.workers and not self._worker_limit():
+                    self.workers.busy.add(call)
+                return
+            self.tally.calls[REJECTED] += 1
+        if self.reporter is not None:
+            self.reporter.call_rejected(call, phase, error)
+        if self.outbox.pending:
+            self.outbox.deliver()
+        try:
+            raise error
+        finally:
+            del error  # Or the error, its traceback and this frame would form a cycle.
+
+    def _refusal(
+        self, call: Call, phase: Phase, now: float, on_worker: bool
+    ) -> RejectedError | None:
+        if on_worker and self.workers is None:
+            self.workers = Workers(self.name)
+        # Limits come first, so that a call they turn away takes no probe's place.
+        if type(phase) is HalfOpen or phase.state is _CLOSED:
+            if limit := self._call_limit() or (on_worker and self._worker_limit()):
+                return ConcurrencyLimitError(self.name, limit)
+            if type(phase) is HalfOpen and any(
+                probe.phase is phase and probe in self.in_flight for probe in running_probes.get()
+            ):
+                return None  # Part of a probe, which will answer for it.
+        reason = self.machine.admit(call, now)
+        if reason is None:
+            return None
+        return CircuitOpenError(self.name, phase.state, reason, phases.retry_after(phase, now))
+
+    def _call_limit(self) -> int | None:
+        limit = self.settings.max_concurrent
+        return limit if limit and self._active() >= limit else None
+
+    def _worker_limit(self) -> int | None:
+        limit = self.settings.max_concurrent or DEFAULT_WORKERS
+        return limit if self.workers and len(self.workers.busy) >= limit else None
+
+    def _active(self) -> int:
+        return len(self.in_flight) + (len(self.workers.abandoned) if self.workers else 0)
+
+    @contextmanager
+    def up_to_date(self) -> Iterator[float]:
+        """Lock the machine, let time act on it and give the time. Changes are reported after."""
+        try:
+            with self.lock:
+                now = self.clock()
+                self.machine.advance(now)
+                yield now
+        finally:
+            self.outbox.deliver()
+
+    def snapshot(self) -> Snapshot:
+        with self.up_to_date() as now:
+            phase = self.machine.phase
+            return Snapshot(
+                name=self.name,
+                state=phase.state,
+                mode=self.machine.mode,
+                reason=None if isinstance(phase, Closed) else phase.outage.reason,
+                retry_after=phases.retry_after(phase, now),
+                calls=self.tally.calls.copy(),
+                active=self._active(),
+                pressure=phases.pressure(phase, now),
+                admitted_share=phases.admitted_share(phase, now) if self.settings.ramp_up else None,
+                last_opened=self.tally.last_opened or None,
+            )
+
+    def after_fork(self) -> None:
+        """The child keeps the circuit's state, but none of the parent's calls or totals."""
+        self.lock = threading.RLock()
+        self.in_flight.clear()
+        self.workers = None
+        self.machine.forget_calls()
+        self.tally.clear()
+        self.outbox.after_fork()
+        if self.reporter is not None:
+            self.reporter.after_fork()
+
+
+on_fork(jitter_source.seed)

@@ -1,0 +1,70 @@
+"""State changes are posted under the lock, and delivered in order outside it."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+
+from opentelemetry.context import get_current
+
+from tripwatch.core.phases import Change
+from tripwatch.core.states import StateChange
+from tripwatch.core.tally import Tally
+from tripwatch.telemetry.faults import FaultLog
+from tripwatch.telemetry.reporter import Reporter
+
+
+class Outbox:
+    __slots__ = ("_delivering", "faults", "listener", "pending", "reporter", "subscribers", "tally")
+
+    def __init__(self, tally: Tally, reporter: Reporter | None, faults: FaultLog) -> None:
+        self.tally, self.reporter, self.faults = tally, reporter, faults
+        self.listener: Callable[[StateChange], object] | None = None
+        self.subscribers: tuple[Callable[[Change], object], ...] = ()
+        """A store's ears. They hear each change after its span has started."""
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        # A list, since an empty deque is a fifth of a breaker's size.
+        self.pending: list[Callable[[], None]] = []
+        self._delivering = threading.Lock()
+
+    def post(self, change: Change) -> None:
+        event = change.event
+        if event.old is not event.new:
+            self.tally.count_transition((event.old, event.new, event.mode))
+        if event.is_trip:
+            self.tally.last_opened = time.time()
+        # Another thread may deliver it, with a span and a log context of its own.
+        change.trace_context = get_current()
+        self.pending.append(partial(copy_context().run, self._report, change))
+
+    def post_fault(self, fault: Exception) -> None:
+        self.pending.append(partial(self.faults, "the trip rule's predicate", fault))
+
+    def deliver(self) -> None:
+        # Whoever is delivering takes our changes too, so a listener may use the breaker.
+        while self.pending and self._delivering.acquire(blocking=False):
+            delivering = self._delivering
+            try:
+                while self.pending:
+                    self.pending.pop(0)()
+            finally:
+                delivering.release()
+
+    def _report(self, change: Change) -> None:
+        if self.reporter is not None:
+            self.reporter.changed(change)
+        # The trip outlives the call that caused it.
+        change.cause = change.trace_context = None
+        for subscriber in self.subscribers:
+            self._tell("the store", subscriber, change)
+        if self.listener is not None and change.event.old is not change.event.new:
+            self._tell("on_state_change", self.listener, change.event)
+
+    def _tell(self, culprit: str, listener: Callable[..., object], news: object) -> None:
+        try:
+            listener(news)
+        except Exception as fault:
+            self.faults(culprit, fault)

@@ -1,0 +1,128 @@
+"""Help for testing code that uses a breaker."""
+
+import gc
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import structlog
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader, Metric, Sum
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from structlog.testing import LogCapture
+
+from tripwatch.core.checks import Duration
+from tripwatch.telemetry import names
+from tripwatch.telemetry.config import Telemetry
+from tripwatch.telemetry.metrics import meters_for
+from tripwatch.telemetry.outlets import Outlets
+
+__all__ = ["CapturedTelemetry", "FakeClock", "capture_telemetry"]
+
+
+class FakeClock:
+    """A `clock` that moves only when it is told to."""
+
+    def __init__(self, start: float = 0.0) -> None:
+        self._now = start
+
+    def __call__(self) -> float:
+        return self._now
+
+    def advance(self, seconds: Duration) -> None:
+        step = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if not step >= 0:
+            raise ValueError(f"seconds={seconds!r} would not move a clock forward; give 0 or more")
+        self._now += step
+
+
+class CapturedTelemetry:
+    """Signals as the real SDK and structlog produced them."""
+
+    def __init__(self) -> None:
+        self._exporter = InMemorySpanExporter()
+        self._reader = InMemoryMetricReader()
+        self._log = LogCapture()
+        self._before: dict[object, float] = {}
+        self.tracer_provider = TracerProvider(ALWAYS_ON, shutdown_on_exit=False)
+        self.tracer_provider.add_span_processor(SimpleSpanProcessor(self._exporter))
+        self.meter_provider = MeterProvider([self._reader], shutdown_on_exit=False)
+        logger = structlog.wrap_logger(
+            structlog.ReturnLogger(),
+            processors=[structlog.contextvars.merge_contextvars, self._log],
+            wrapper_class=structlog.make_filtering_bound_logger(0),
+        )
+        self.telemetry = Telemetry(self.tracer_provider, self.meter_provider, logger)
+
+    @property
+    def spans(self) -> list[ReadableSpan]:
+        """The spans that have ended."""
+        return list(self._exporter.get_finished_spans())
+
+    @property
+    def logs(self) -> list[MutableMapping[str, Any]]:
+        """Each record is a dict, with `event` and `log_level`."""
+        return list(self._log.entries)
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """A fresh collection, by instrument name."""
+        data = self._reader.get_metrics_data()
+        return {
+            metric.name: metric
+            for resource in (data.resource_metrics if data else ())
+            for scope in resource.scope_metrics
+            for metric in scope.metrics
+        }
+
+    def value(self, instrument: str, /, **attributes: object) -> float:
+        """The sum of the matching points: `value("calls", name="prices", outcome="failure")`.
+
+        Names may leave out `circuit_breaker.`. A counter gives its growth during the capture,
+        and a histogram its count.
+        """
+        metrics = self.metrics
+        metric = metrics.get(instrument) or metrics.get(names.PREFIX + instrument)
+        return sum(
+            value - self._before.get(key, 0)
+            for key, labels, value in (_points(metric) if metric else ())
+            if all(
+                labels.get(label, labels.get(names.PREFIX + label)) == wanted
+                for label, wanted in attributes.items()
+            )
+        )
+
+    def _start_counting(self) -> None:
+        for metric in self.metrics.values():
+            if isinstance(metric.data, Sum) and metric.data.is_monotonic:
+                self._before |= {key: value for key, _, value in _points(metric)}
+
+
+def _points(metric: Metric) -> Iterator[tuple[object, dict[str, object], float]]:
+    point: Any
+    for point in metric.data.data_points:
+        labels = dict(point.attributes)
+        value = point.value if hasattr(point, "value") else point.count
+        yield (metric.name, frozenset(labels.items())), labels, value
+
+
+@contextmanager
+def capture_telemetry() -> Iterator[CapturedTelemetry]:
+    """Capture the signals of breakers that use the global providers, whenever they were made.
+
+    OpenTelemetry's and structlog's own globals are not touched.
+    """
+    captured = CapturedTelemetry()
+    meters, outer = meters_for(captured.meter_provider), Outlets.stand_ins
+    gc.collect()  # Or the breakers of earlier tests would be observed too.
+    meters.stands_in = True
+    captured._start_counting()
+    Outlets.redirect(captured.telemetry)
+    try:
+        yield captured
+    finally:
+        Outlets.redirect(outer)

@@ -1,0 +1,26 @@
+import pytest
+
+from tripwatch import CircuitBreaker, ConsecutiveFailures
+from tripwatch.testing import FakeClock, capture_telemetry
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture
+def signals():
+    with capture_telemetry() as captured:
+        yield captured
+
+
+@pytest.fixture
+def make_breaker(clock):
+    """Opens at 3 failures in a row, for 10 s of the fake clock, and closes after 1 probe."""
+
+    def make(name="test", **options):
+        usual = {"trip": ConsecutiveFailures(3), "open_for": 10, "probes": 1, "clock": clock}
+        return CircuitBreaker(name, **(usual | options))
+
+    return make
