@@ -118,22 +118,26 @@ class Call(Reported):
         record. `pushback` is how many seconds the server asked to be left alone.
         """
         gate = self.gate
-        machine = gate.machine
-        with gate.lock:
+        machine, clock, lock = gate.machine, gate.clock, gate.lock
+        try:
+            lock.acquire()  # Half the cost of `with`.
             try:
                 gate.in_flight.remove(self)
             except KeyError:
                 return
-            now = gate.clock()
+            now = clock()
             if outcome is SUCCESS and gate.settings.slow_after and machine.is_slow(self, now):
                 outcome = SLOW
             gate.tally.calls[outcome] += 1
             if outcome is SUCCESS:
-                machine.succeeded(self, now)
+                if not machine.at_rest:
+                    machine.succeeded(self, now)
                 if self.first_item_after is None:
                     gate.pace.succeeded(now, now - self.started)
             else:
                 self._count_setback(outcome, now, error_type, pushback)
+        finally:
+            lock.release()
         if gate.reporter is not None:
             gate.reporter.call_ended(
                 self, outcome, now - self.started, error_type, error, attributes

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Coroutine
-from functools import lru_cache, partial, wraps
+from functools import partial, wraps
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
@@ -11,32 +11,38 @@ from tripwatch.breaker.gate import Gate
 from tripwatch.breaker.permit import Permit
 from tripwatch.breaker.streams import guard_async_generator, guard_generator
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout, run_on_worker
-from tripwatch.core.states import IGNORED
+from tripwatch.core.states import CLOSED, IGNORED, SUCCESS
 from tripwatch.telemetry.reporter import function_name
 
 Function = Callable[..., Any]
 
+_finished_kinds: set[type] = set()
+
 
 def run(gate: Gate, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    timeout = gate.settings.timeout
+    settings = gate.settings
+    timeout = settings.timeout
     call = gate.admit(fn, timeout is not None)
-    scope = call.enter()
+    # Here and below, a test saves calling what would do nothing.
+    scope = None if call.context is None and call.state is CLOSED else call.enter()
     try:
         try:
-            if timeout is None:
-                result = fn(*args, **kwargs)
-            else:
+            if timeout is not None:
                 result = run_on_worker(call, timeout, partial(fn, *args, **kwargs))
+            else:
+                result = fn(*args, **kwargs) if kwargs else fn(*args)
         finally:
             if scope is not None:
                 call.leave(scope)
     except BaseException as error:
         call.raised(error)
         raise
-    kind: type = type(result)
-    if _is_lazy(kind):
+    if type(result) not in _finished_kinds and _is_lazy(type(result)):
         return _follow(call, fn, result)
-    call.returned(result)
+    if settings.failure_if is None:
+        call.settle(SUCCESS)
+    else:
+        call.returned(result)
     return result
 
 
@@ -66,9 +72,13 @@ async def arun(gate: Gate, fn: Function, args: tuple[Any, ...], kwargs: dict[str
     return result
 
 
-@lru_cache(maxsize=512)
 def _is_lazy(kind: type) -> bool:
-    return kind in (GeneratorType, AsyncGeneratorType) or issubclass(kind, Coroutine)
+    if kind in (GeneratorType, AsyncGeneratorType) or issubclass(kind, Coroutine):
+        return True
+    if len(_finished_kinds) >= 512:  # Mocks make a class for each instance.
+        _finished_kinds.clear()
+    _finished_kinds.add(kind)
+    return False
 
 
 def _follow(call: Call, fn: Function, result: Any) -> Any:

@@ -14,19 +14,17 @@ from tripwatch.core import phases
 from tripwatch.core.backoff import jitter_source
 from tripwatch.core.machine import Machine
 from tripwatch.core.pace import Pace
-from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase
-from tripwatch.core.states import REJECTED, Snapshot, State
+from tripwatch.core.phases import Closed, Forced, Phase
+from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, REJECTED, Snapshot
 from tripwatch.core.tally import Tally
 from tripwatch.telemetry import names
-from tripwatch.telemetry.config import Fields, Telemetry
+from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.faults import FaultLog
 from tripwatch.telemetry.metrics import Roster, mode_field
 from tripwatch.telemetry.outlets import Outlets
 from tripwatch.telemetry.reporter import Reporter, Subject
 
 DEFAULT_WORKERS = 64
-
-_CLOSED = State.CLOSED
 
 
 class Gate:
@@ -80,12 +78,15 @@ class Gate:
         call.subject = subject
         call.span = call.context = call.notes = call.first_item_after = None
         call.phase = self.machine.unwatched
-        if call.phase is None or on_worker or self.settings.max_concurrent:
-            self._decide(call, on_worker)
-        else:
-            call.state = _CLOSED
-            call.started = self.clock()
+        if call.phase is not None and not on_worker and not self.settings.max_concurrent:
+            clock = self.clock
+            call.state, call.started = CLOSED, clock()
             self.in_flight.add(call)
+        elif error := self._decide(call, on_worker):
+            try:
+                raise error
+            finally:
+                del error  # Or the error, its traceback and this frame would form a cycle.
         try:
             if self.reporter is not None:
                 self.reporter.call_started(call)
@@ -96,62 +97,66 @@ class Gate:
             raise
         return call
 
-    def _decide(self, call: Call, on_worker: bool) -> None:
-        machine = self.machine
+    def _decide(self, call: Call, on_worker: bool) -> RejectedError | None:
+        machine, settings, clock, lock = self.machine, self.settings, self.clock, self.lock
         call.phase = None
-        with self.lock:
-            call.started = now = self.clock()
+        error: RejectedError | None = None
+        try:
+            lock.acquire()  # Half the cost of `with`.
+            call.started = now = clock()
             machine.advance(now, call)
             phase = machine.phase
-            call.state = phase.state
-            shadow = self.settings.shadow
-            if shadow or type(phase) is Forced:
+            call.state = state = phase.state
+            if settings.shadow or type(phase) is Forced:
                 call.notes = mode_field(machine.mode)
-            error = self._refusal(call, phase, now, on_worker)
-            if error is None or shadow:
-                self.in_flight.add(call)
-                if error is not None:
-                    self.tally.shadow_rejections += 1
-                    spared: Fields = {names.WOULD_REJECT: True, names.REASON: error.reason}
-                    call.notes = {**(call.notes or {}), **spared}
-                if on_worker and self.workers and not self._worker_limit():
-                    self.workers.busy.add(call)
-                return
+            # Limits come first, so that a call they turn away takes no probe's place.
+            if (on_worker or settings.max_concurrent) and state is not OPEN:
+                error = self._over_limit(on_worker)
+            if error is None and not (state is HALF_OPEN and self._is_within_probe(phase)):
+                reason = machine.admit(call, now)
+                if reason is not None:
+                    wait = phases.retry_after(phase, now)
+                    error = CircuitOpenError(self.name, state, reason, wait)
+            if error is None or settings.shadow:
+                self._let_in(call, on_worker, error)
+                return None
             self.tally.calls[REJECTED] += 1
+        finally:
+            lock.release()
         if self.reporter is not None:
             self.reporter.call_rejected(call, phase, error)
         if self.outbox.pending:
             self.outbox.deliver()
-        try:
-            raise error
-        finally:
-            del error  # Or the error, its traceback and this frame would form a cycle.
+        return error
 
-    def _refusal(
-        self, call: Call, phase: Phase, now: float, on_worker: bool
-    ) -> RejectedError | None:
-        if on_worker and self.workers is None:
-            self.workers = Workers(self.name)
-        # Limits come first, so that a call they turn away takes no probe's place.
-        if type(phase) is HalfOpen or phase.state is _CLOSED:
-            if limit := self._call_limit() or (on_worker and self._worker_limit()):
-                return ConcurrencyLimitError(self.name, limit)
-            if type(phase) is HalfOpen and any(
-                probe.phase is phase and probe in self.in_flight for probe in running_probes.get()
-            ):
-                return None  # Part of a probe, which will answer for it.
-        reason = self.machine.admit(call, now)
-        if reason is None:
-            return None
-        return CircuitOpenError(self.name, phase.state, reason, phases.retry_after(phase, now))
+    def _is_within_probe(self, phase: Phase) -> bool:
+        """If so, the probe answers for this call."""
+        return any(each.phase is phase and each in self.in_flight for each in running_probes.get())
 
-    def _call_limit(self) -> int | None:
+    def _let_in(self, call: Call, on_worker: bool, spared: RejectedError | None) -> None:
+        self.in_flight.add(call)
+        if spared is not None:
+            self.tally.shadow_rejections += 1
+            call.notes = {
+                **(call.notes or {}),
+                names.WOULD_REJECT: True,
+                names.REASON: spared.reason,
+            }
+        if on_worker:
+            self.workers = self.workers or Workers(self.name)
+            if len(self.workers.busy) < self._worker_limit():
+                self.workers.busy.add(call)
+
+    def _over_limit(self, on_worker: bool) -> ConcurrencyLimitError | None:
         limit = self.settings.max_concurrent
-        return limit if limit and self._active() >= limit else None
+        if limit and self._active() >= limit:
+            return ConcurrencyLimitError(self.name, limit)
+        if on_worker and self.workers and len(self.workers.busy) >= self._worker_limit():
+            return ConcurrencyLimitError(self.name, self._worker_limit())
+        return None
 
-    def _worker_limit(self) -> int | None:
-        limit = self.settings.max_concurrent or DEFAULT_WORKERS
-        return limit if self.workers and len(self.workers.busy) >= limit else None
+    def _worker_limit(self) -> int:
+        return self.settings.max_concurrent or DEFAULT_WORKERS
 
     def _active(self) -> int:
         return len(self.in_flight) + (len(self.workers.abandoned) if self.workers else 0)

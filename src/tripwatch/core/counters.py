@@ -19,6 +19,10 @@ class Counter(ABC):
     def admitted(self, now: float) -> None:  # noqa: B027
         pass
 
+    def is_at_rest(self) -> bool:
+        """Whether a success would change nothing."""
+        return False
+
     @abstractmethod
     def succeeded(self, now: float) -> None: ...
 
@@ -39,9 +43,11 @@ class Score(Counter):
         self.limit, self.relief, self.label = limit, relief, label
         self.score = 0
 
+    def is_at_rest(self) -> bool:
+        return not self.score
+
     def succeeded(self, now: float) -> None:
-        if self.score:
-            self.score = max(0, self.score - self.relief)
+        self.score = max(0, self.score - self.relief)
 
     def failed(self, now: float, slow: bool) -> Evidence | None:
         self.score += 1

@@ -39,6 +39,7 @@ class News(NamedTuple):
 class Machine:
     __slots__ = (
         "announce",
+        "at_rest",
         "failed_rounds",
         "name",
         "on_fault",
@@ -51,6 +52,8 @@ class Machine:
     phase: Phase
     unwatched: Closed | None
     """The phase, while `admit` would do no more than put it on the ticket."""
+    at_rest: bool
+    """Whether `succeeded` would change nothing."""
 
     def __init__(
         self,
@@ -70,11 +73,7 @@ class Machine:
     # What time does
 
     def advance(self, now: float, cause: Ticket | None = None) -> None:
-        slow_after = self.policy.slow_after
-        while self.watched and slow_after is not None:
-            oldest = next(iter(self.watched))
-            if now - oldest.started <= slow_after:
-                break
+        while self.watched and self.is_slow(oldest := next(iter(self.watched)), now):
             self._count_against(oldest, now, self._slowness())
         phase = self.phase
         if isinstance(phase, Open):
@@ -124,14 +123,12 @@ class Machine:
 
     def succeeded(self, ticket: Ticket, now: float) -> None:
         phase = ticket.phase
-        if phase is self.unwatched and phase is not None:
-            phase.counter.succeeded(now)
-            return
         self.released(ticket)
         if phase is not self.phase:
             return
         if isinstance(phase, Closed):
             phase.counter.succeeded(now)
+            self.at_rest = phase is self.unwatched and phase.counter.is_at_rest()
         elif ticket.first_item_after is None:
             self._pass_probe(ticket, now)
 
@@ -173,6 +170,7 @@ class Machine:
             wait = self._wait(pushback, probe_took=self.waited(ticket, now))
             self._move(Open(phase.outage, now + wait), now, f"a probe failed: {last}", ticket)
         elif isinstance(phase, Closed):
+            self.at_rest = False
             evidence = phase.counter.failed(now, self.is_slow(ticket, now))
             # A `When` predicate may have used the breaker meanwhile.
             if evidence and phase is self.phase:
@@ -314,7 +312,7 @@ class Machine:
         self.announce(change)
 
     def _enter(self, phase: Phase) -> None:
-        self.unwatched = None
+        self.unwatched, self.at_rest = None, False
         self.phase = phase
         if isinstance(phase, Closed) and not (
             phase.ramp or phase.counter.hears_admissions or self.policy.slow_after

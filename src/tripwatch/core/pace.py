@@ -2,7 +2,7 @@
 
 import math
 
-SAMPLES = 10
+SAMPLES = 10.0
 ASSUMED = 0.2
 SHORTEST_HANG = 0.05
 

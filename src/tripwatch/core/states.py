@@ -30,6 +30,7 @@ class Outcome(StrEnum):
 
 # Reading a member from its class costs more than the rest of most lines on the path of a call.
 SUCCESS, SLOW, FAILURE, TIMEOUT, IGNORED, REJECTED = Outcome
+CLOSED, OPEN, HALF_OPEN = State
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,11 +3,11 @@
 import gc
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, get_current
 from opentelemetry.trace import (
     INVALID_SPAN,
     Link,
@@ -87,18 +87,26 @@ class Reporter:
             tracer = self.outlets.tracer or self.outlets.find_tracer()
             if tracer is None:
                 return
-            parent = get_current_span().get_span_context()
+            context = get_current()
+            parent = get_current_span(context).get_span_context()
             if parent.is_valid and not parent.trace_flags.sampled:
                 return
             links = None
             if outage and outage.opening:
                 links = _link_to(self.notice(outage.opening).span.get_span_context())
-            span = tracer.start_span(self._span_name, attributes=self._fields(call), links=links)
-            call.span, call.context = span, set_span_in_context(span)
+            span = tracer.start_span(
+                self._span_name, context, attributes=self._fields(call), links=links
+            )
+            call.span, call.context = span, set_span_in_context(span, context)
         except Exception as fault:
             self.faults("tracing", fault)
 
     def call_rejected(self, call: Reported, phase: Phase, error: Any) -> None:
+        try:
+            if not (self.outlets.find_tracer() or self.outlets.logger_for(logging.DEBUG)):
+                return
+        except Exception as fault:
+            self.faults("logging", fault)
         call.notes = {**(call.notes or {}), names.REASON: error.reason}
         self.call_started(call, phase.outage if not isinstance(phase, Closed) else None)
         self.call_ended(call, REJECTED, 0.0, type(error).__name__)
@@ -128,7 +136,9 @@ class Reporter:
         span = call.span
         if span is not None:
             try:
-                if span.is_recording():
+                if error_type is None and attributes is None and outcome is SUCCESS:
+                    span.set_attribute(names.OUTCOME, "success")
+                else:
                     span.set_attributes(self._ending(outcome, error_type, error, attributes))
                     if outcome in _ERRORS:
                         span.set_status(StatusCode.ERROR)
@@ -147,11 +157,13 @@ class Reporter:
             self.faults("logging", fault)
 
     def _fields(self, call: Reported) -> dict[str, Any]:
-        fields = {**self.own_fields, names.STATE: call.state.value, **(call.notes or {})}
-        if isinstance(call.subject, Mapping):
-            fields.update(call.subject)
-        elif call.subject is not None:
+        fields = {**self.own_fields, names.STATE: str(call.state)}
+        if callable(call.subject):
             fields[names.FUNCTION] = function_name(call.subject)
+        elif call.subject is not None:
+            fields.update(call.subject)
+        if call.notes is not None:
+            fields.update(call.notes)
         return fields
 
     def _ending(
