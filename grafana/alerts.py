@@ -42,7 +42,7 @@ ALERTS = (
         "CircuitBreakerOpen",
         q.count_instances(_every.held_open(_MOSTLY_NOT_CLOSED)),
         # Longer than q.LATELY, so that one trip followed by silence never pages.
-        pending_for="3m",
+        pending_for="4m",
         severity="critical",
         summary="is open",
         description="On at least one instance it has been open or probing for most of the "

@@ -26,7 +26,7 @@ _OUTCOMES = {
     "ignored": "gray",
     "rejected": "purple",
 }
-_RESOLUTIONS = ("5s", "15s", "30s", "1m", "2m")
+_RESOLUTIONS = ("5s", "15s", "30s", "1m")
 
 
 def _overview() -> list[Any]:
@@ -190,7 +190,7 @@ def _causes() -> list[Any]:
         ),
         panels.spans(
             "Traces of trips",
-            "Each trip's span, inside the trace of the call that caused it, on all instances.",
+            "Each opening of a closed circuit, on all instances, in the trace that caused it.",
             queries.TRIP_TRACES,
         ),
     ]
@@ -222,13 +222,12 @@ def _labels(name: str, values: str) -> dashboard.QueryVariable:
 
 
 def _resolution(current: str) -> dashboard.CustomVariable:
-    choices = dict.fromkeys((*_RESOLUTIONS, current))
     return (
         dashboard.CustomVariable("resolution")
         .label("Sample interval")
         .description("How often metrics are scraped or exported. Too low a value empties rates.")
-        .values(",".join(choices))
-        .options([_option(choice, selected=choice == current) for choice in choices])
+        .values(",".join(_RESOLUTIONS))
+        .options([_option(choice, selected=choice == current) for choice in _RESOLUTIONS])
         .current(_option(current))
     )
 
@@ -247,7 +246,7 @@ def _trips() -> dashboard.AnnotationQuery:
     )
 
 
-def build(resolution: str, time_range: str, refresh: str) -> models.Dashboard:
+def build(resolution: str, time_range: str, refresh: str) -> object:
     with warnings.catch_warnings():
         # The SDK prefers its second schema, which older Grafanas cannot read.
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -279,7 +278,7 @@ def build(resolution: str, time_range: str, refresh: str) -> models.Dashboard:
             board.with_row(dashboard.Row(title))
         for panel in members:
             board.with_panel(panel)
-    built = board.build()
+    built: Any = board.build()
     for panel_id, panel in enumerate(built.panels, start=1):
         panel.id_val = panel_id
         # Here and below, the SDK writes defaults that Grafana's own schema does not have.

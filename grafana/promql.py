@@ -34,8 +34,8 @@ FAILED = 'circuit_breaker_outcome=~"failure|timeout|slow"'
 JUDGED = 'circuit_breaker_outcome=~"success|failure|timeout|slow"'
 TRIP = f'circuit_breaker_previous_state="closed", {OPEN}, circuit_breaker_mode=""'
 
-# The shortest window that always holds two samples taken 60 s apart.
-LATELY = "150s"
+# Holds two samples that are taken 60 s apart, even if one scrape fails.
+LATELY = "190s"
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Scope:
         return f"{metric}{{{labels}}}" if labels else metric
 
     def in_mode(self, mode: str) -> str:
-        return f"{self(MODE_STATUS, mode)} > 0"
+        # Not the bare series: one failed scrape would remove it, and restart an alert's wait.
+        return f"last_over_time({self(MODE_STATUS, mode)}[{LATELY}]) > 0"
 
     def held_open(self, not_closed: str) -> str:
         """Those of `not_closed` that failures keep from closing.

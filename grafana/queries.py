@@ -45,8 +45,8 @@ def _latency(quantile: float, by: str = "le") -> str:
 
 
 _last_opened = _chosen(q.LAST_OPENED)
-_shadow = _chosen.in_mode(q.SHADOW)
-_forced = _chosen.in_mode(q.FORCED)
+_shadow = f"{_chosen(q.MODE_STATUS, q.SHADOW)} > 0"
+_forced = f"{_chosen(q.MODE_STATUS, q.FORCED)} > 0"
 _open_now = _chosen.held_open(_is(q.NOT_CLOSED))
 
 # A trip between two samples leaves no mark on the status, but it moves last_opened. The time

@@ -9,7 +9,7 @@ groups:
   - uid: CircuitBreakerOpen
     title: CircuitBreakerOpen
     condition: B
-    for: 3m
+    for: 4m
     noDataState: OK
     execErrState: Error
     labels:
@@ -29,11 +29,11 @@ groups:
         refId: A
         expr: count by (job, circuit_breaker_name) (group by (job, instance, circuit_breaker_name) ((sum
           by (job, instance, circuit_breaker_name) (avg_over_time(circuit_breaker_status{circuit_breaker_state!="closed"}[5m]))
-          > 0.5) and on (job, instance, circuit_breaker_name) ((max_over_time(circuit_breaker_status{circuit_breaker_state="open"}[150s])
-          > 0) or on (job, instance, circuit_breaker_name) (increase(circuit_breaker_transitions_total{circuit_breaker_state="open"}[150s])
-          > 0) or on (job, instance, circuit_breaker_name) (increase(circuit_breaker_calls_total{circuit_breaker_outcome="rejected"}[150s])
-          > 0) or on (job, instance, circuit_breaker_name) (min_over_time(circuit_breaker_active_calls[150s])
-          > 0)) and on (job, instance, circuit_breaker_name) (circuit_breaker_mode_status{circuit_breaker_mode="normal"}
+          > 0.5) and on (job, instance, circuit_breaker_name) ((max_over_time(circuit_breaker_status{circuit_breaker_state="open"}[190s])
+          > 0) or on (job, instance, circuit_breaker_name) (increase(circuit_breaker_transitions_total{circuit_breaker_state="open"}[190s])
+          > 0) or on (job, instance, circuit_breaker_name) (increase(circuit_breaker_calls_total{circuit_breaker_outcome="rejected"}[190s])
+          > 0) or on (job, instance, circuit_breaker_name) (min_over_time(circuit_breaker_active_calls[190s])
+          > 0)) and on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="normal"}[190s])
           > 0)))
         instant: true
     - refId: B
@@ -103,9 +103,9 @@ groups:
       model:
         refId: A
         expr: (sum by (job, circuit_breaker_name) ((rate(circuit_breaker_calls_total{circuit_breaker_outcome="rejected"}[5m]))
-          unless on (job, instance, circuit_breaker_name) (circuit_breaker_mode_status{circuit_breaker_mode="forced"}
+          unless on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
           > 0)) > 0.1) / sum by (job, circuit_breaker_name) ((rate(circuit_breaker_calls_total[5m])) unless
-          on (job, instance, circuit_breaker_name) (circuit_breaker_mode_status{circuit_breaker_mode="forced"}
+          on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
           > 0)) > 0.1
         instant: true
     - refId: B
@@ -140,7 +140,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: count by (job, circuit_breaker_name) (group by (job, instance, circuit_breaker_name) (circuit_breaker_mode_status{circuit_breaker_mode="forced"}
+        expr: count by (job, circuit_breaker_name) (group by (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
           > 0))
         instant: true
     - refId: B

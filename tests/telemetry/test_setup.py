@@ -1,0 +1,430 @@
+"""`setup_telemetry` sets globals, so each test runs a program of its own."""
+
+import json
+import os
+import re
+import socket
+import textwrap
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tests.grafana.board import PANELS
+from tests.grafana.receiver import Post, receiving
+from tests.support import free_port, run_python
+from tripwatch import setup_telemetry
+
+PRELUDE = """
+import contextlib, multiprocessing, os, sys, threading, structlog
+from opentelemetry import metrics, trace
+from tripwatch import CircuitBreaker, ConsecutiveFailures, setup_telemetry
+
+breaker = CircuitBreaker("payments", trip=ConsecutiveFailures(3), open_for=3600)
+
+def refuse():
+    raise ConnectionRefusedError("secret")
+
+def work(successes=2):
+    for function in [str] * successes + [refuse] * 5:
+        with contextlib.suppress(Exception):
+            breaker.call(function)
+"""
+# A loaded machine may need longer than the default to flush.
+SET_UP = "setup_telemetry('shop', flush_timeout=60)\n"
+# Left to themselves, these exporters would wait for an hour and the SDK's exit hooks for 30 s.
+IMPATIENT = "import signal; signal.alarm(28); setup_telemetry('shop', flush_timeout=0.5)"
+TRIP_SPAN = "circuit_breaker.state_change payments"
+
+
+def run(*parts, **variables):
+    env = {key: value for key, value in os.environ.items() if not key.startswith("OTEL_")}
+    env |= {f"OTEL_{key}": value for key, value in variables.items()}
+    program = "\n".join(textwrap.dedent(part) for part in (PRELUDE, *parts))
+    return run_python(program, env=env)
+
+
+def attributes(item):
+    return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in item.attributes}
+
+
+class Process:
+    """What one process exported."""
+
+    def __init__(self):
+        self.resource, self.spans, self.logs, self.metrics = {}, [], [], {}
+
+    def with_outcome(self, items, outcome):
+        return [i for i in items if attributes(i).get("circuit_breaker.outcome") == outcome]
+
+    def calls(self):
+        points = self.metrics["circuit_breaker.calls"].sum.data_points
+        return +Counter({attributes(p)["circuit_breaker.outcome"]: p.as_int for p in points})
+
+    def durations(self):
+        return self.metrics["circuit_breaker.call.duration"].histogram.data_points
+
+
+def decode(posts):
+    """Map each instance id to its Process. The latest export of a metric stands."""
+    processes = defaultdict(Process)
+
+    def scopes(post, request, noun):
+        for batch in getattr(request.FromString(post.body), f"resource_{noun}"):
+            process = processes[attributes(batch.resource)["service.instance.id"]]
+            process.resource = attributes(batch.resource)
+            yield from ((process, scope) for scope in getattr(batch, f"scope_{noun}"))
+
+    for post in posts:
+        if "trace" in post.path:
+            for process, scope in scopes(post, ExportTraceServiceRequest, "spans"):
+                process.spans += scope.spans
+        elif "logs" in post.path:
+            for process, scope in scopes(post, ExportLogsServiceRequest, "logs"):
+                process.logs += scope.log_records
+        else:
+            for process, scope in scopes(post, ExportMetricsServiceRequest, "metrics"):
+                process.metrics |= {metric.name: metric for metric in scope.metrics}
+    return processes
+
+
+def exported(*parts, **variables):
+    with receiving() as collector:
+        run(*parts, EXPORTER_OTLP_ENDPOINT=collector.url, **variables)
+    return list(decode(collector.posts).values())
+
+
+def assert_one_connected_trip(process):
+    def ids(item):
+        return item.trace_id, item.span_id
+
+    [trip] = (span for span in process.spans if span.name == TRIP_SPAN)
+    failures = process.with_outcome(process.spans, "failure")
+    assert (trip.trace_id, trip.parent_span_id) == ids(failures[-1])
+
+    rejections = process.with_outcome(process.spans, "rejected")
+    assert [[ids(link) for link in span.links] for span in rejections] == [[ids(trip)]] * 2
+
+    [warning] = (log for log in process.logs if log.severity_text == "WARN")
+    assert warning.body.string_value == "circuit_breaker.state_change"
+    assert ids(warning) == ids(trip)
+    failure_logs = process.with_outcome(process.logs, "failure")
+    assert [ids(log) for log in failure_logs] == [ids(span) for span in failures]
+
+    for outcome in ("success", "failure"):
+        [point] = process.with_outcome(process.durations(), outcome)
+        spans = {ids(span) for span in process.with_outcome(process.spans, outcome)}
+        assert point.exemplars
+        assert {ids(exemplar) for exemplar in point.exemplars} <= spans
+
+
+def test_spans_links_exemplars_and_logs_arrive_connected():
+    [process] = exported(SET_UP, "work()")
+
+    assert process.resource["service.name"] == "shop"
+    assert process.calls() == {"success": 2, "failure": 3, "rejected": 2}
+    assert_one_connected_trip(process)
+    assert "secret" not in str([process.spans, process.logs, process.metrics])
+
+
+def test_they_arrive_over_grpc_too():
+    posts = []
+
+    class Collector(grpc.GenericRpcHandler):
+        def service(self, call):
+            return grpc.unary_unary_rpc_method_handler(
+                lambda body, _: posts.append(Post(call.method, body, ())) or b""
+            )
+
+    server = grpc.server(ThreadPoolExecutor(2), [Collector()])
+    endpoint = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        run(SET_UP, "work()", EXPORTER_OTLP_ENDPOINT=endpoint, EXPORTER_OTLP_PROTOCOL="grpc")
+    finally:
+        server.stop(None).wait()
+
+    [process] = decode(posts).values()
+    assert_one_connected_trip(process)
+
+
+FORKS = {
+    "os.fork": """
+        def start(successes):
+            if not (pid := os.fork()):
+                work(successes)
+                sys.exit()
+            return lambda: os.waitpid(pid, 0)
+    """,
+    "multiprocessing": """
+        def start(successes):
+            worker = multiprocessing.get_context("fork").Process(target=work, args=[successes])
+            worker.start()
+            return worker.join
+    """,
+}
+
+
+@pytest.mark.parametrize("fork", FORKS)
+def test_four_forked_workers_and_their_parent_add_up_exactly(fork):
+    program = """
+        for _ in range(7):
+            breaker.call(str)
+        # Each exporter now has an open connection for the workers to inherit.
+        trace.get_tracer_provider().force_flush()
+        metrics.get_meter_provider().force_flush()
+        for _ in range(2):
+            breaker.call(str)
+        for join in [start(successes) for successes in (10, 20, 30, 40)]:
+            join()
+    """
+    with receiving() as collector:
+        run(SET_UP, FORKS[fork], program, EXPORTER_OTLP_ENDPOINT=collector.url)
+
+    processes = sorted(decode(collector.posts).values(), key=lambda p: p.calls()["success"])
+    assert [process.calls()["success"] for process in processes] == [9, 10, 20, 30, 40]
+    assert sum((process.calls() for process in processes), Counter()) == {
+        "success": 109,
+        "failure": 12,
+        "rejected": 8,
+    }
+    assert sum(point.count for process in processes for point in process.durations()) == 121
+    assert sum(len(process.spans) for process in processes) == 129 + 4
+    for worker in processes[1:]:
+        assert_one_connected_trip(worker)
+    for client in {post.client for post in collector.posts}:
+        assert len(decode(post for post in collector.posts if post.client == client)) == 1
+
+
+def test_a_worker_forked_in_the_middle_of_a_collection_still_reports():
+    program = """
+        collecting, forked = threading.Event(), threading.Event()
+        parent = os.getpid()
+
+        def dawdle(options):
+            if os.getpid() == parent:
+                collecting.set()
+                forked.wait()
+            return []
+
+        metrics.get_meter("test").create_observable_gauge("slow", [dawdle])
+        threading.Thread(target=metrics.get_meter_provider().force_flush).start()
+        collecting.wait()
+        join = start(10)
+        forked.set()
+        join()
+    """
+    processes = exported(SET_UP, FORKS["multiprocessing"], program)
+    assert sorted(process.calls()["success"] for process in processes) == [0, 10]
+
+
+def test_a_worker_that_sets_up_for_itself_is_flushed():
+    program = f"""
+        def main():
+            {SET_UP.strip()}
+            work()
+
+        worker = multiprocessing.get_context("fork").Process(target=main)
+        worker.start()
+        worker.join()
+    """
+    [process] = exported(program)
+    assert_one_connected_trip(process)
+
+
+def test_a_trip_survives_a_sampler_that_keeps_nothing():
+    [process] = exported(SET_UP, "work()", TRACES_SAMPLER="always_off")
+
+    [span] = process.spans
+    assert span.name == TRIP_SPAN
+    assert process.logs[-1].span_id == span.span_id
+
+
+def test_the_dashboards_log_and_trace_queries_name_only_what_a_trip_carries():
+    program = """
+        work()
+        breaker.force_open()
+    """
+    [process] = exported(SET_UP, program)
+    logql, traceql = (panel["targets"][0] for panel in PANELS[-2:])
+
+    in_logs = {key.replace(".", "_") for log in process.logs for key in attributes(log)}
+    assert set(re.findall(r"circuit_breaker_\w+", logql["expr"])) <= in_logs
+    assert f'|= "{process.logs[-1].body.string_value}"' in logql["expr"]
+    [trip] = (s for s in process.spans if s.name == TRIP_SPAN and s.parent_span_id)
+    assert (
+        set(re.findall(r'span\.([\w.]+) = "(\w+)"', traceql["query"])) <= attributes(trip).items()
+    )
+    in_spans = {key for span in process.spans for key in attributes(span)}
+    assert set(re.findall(r"span\.([\w.]+)", traceql["query"])) <= in_spans
+
+
+def test_the_standard_variables_rename_the_service_and_turn_signals_off():
+    [process] = exported(
+        SET_UP, "work()", SERVICE_NAME="other", TRACES_EXPORTER="none", LOGS_EXPORTER="none"
+    )
+    assert process.resource["service.name"] == "other"
+    assert process.metrics
+    assert not process.spans + process.logs
+
+
+def test_the_applications_own_records_are_exported_whatever_they_hold():
+    program = r"""
+        log = structlog.get_logger()
+        with trace.get_tracer("app").start_as_current_span("request"):
+            log.info("odd", big=2**70, thing=range(3), text="\ud800",
+                     trace_id="f" * 40, span_id="1")
+        try:
+            refuse()
+        except OSError:
+            log.exception("failed")
+        log.debug("too low")
+    """
+    [process] = exported(SET_UP, program)
+
+    odd, failed = process.logs
+    assert attributes(odd) == {"big": str(2**70), "thing": "range(0, 3)", "text": r"\ud800"}
+    assert odd.span_id == process.spans[0].span_id
+    assert failed.severity_text == "ERROR"
+    assert "ConnectionRefusedError" in attributes(failed)["exception.stacktrace"]
+
+
+def test_a_hung_collector_holds_up_no_call_and_no_exit():
+    program = "work(successes=5000)"  # More than the span queue holds.
+    with receiving() as collector:
+        collector.answering.clear()
+        run(IMPATIENT, program, EXPORTER_OTLP_ENDPOINT=collector.url, EXPORTER_OTLP_TIMEOUT="3600")
+    assert "/v1/traces" in {post.path for post in collector.posts}
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_a_collector_that_is_down_holds_up_no_exit(protocol):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        result = run(
+            IMPATIENT,
+            "work()",
+            EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            EXPORTER_OTLP_PROTOCOL=protocol,
+            EXPORTER_OTLP_TIMEOUT="3600",
+        )
+    assert "Traceback" not in result.stderr
+
+
+def test_what_the_application_has_set_is_left_alone():
+    program = """
+        from opentelemetry import logs
+        from opentelemetry.sdk.logs import LoggerProvider
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.trace import TracerProvider
+
+        def current():
+            return (trace.get_tracer_provider(), metrics.get_meter_provider(),
+                    logs.get_logger_provider(), structlog.get_config())
+
+        trace.set_tracer_provider(TracerProvider())
+        metrics.set_meter_provider(MeterProvider())
+        logs.set_logger_provider(LoggerProvider())
+        structlog.configure(processors=[structlog.processors.KeyValueRenderer()])
+        before = current()
+        setup_telemetry("shop")
+        work()
+        assert current() == before
+    """
+    assert exported(program) == []
+
+
+def test_what_the_application_has_not_set_is_still_set_up():
+    program = """
+        from opentelemetry.sdk.trace import TracerProvider
+        from tripwatch.telemetry.log_bridge import to_opentelemetry
+
+        trace.set_tracer_provider(TracerProvider())
+        structlog.configure(processors=[to_opentelemetry, structlog.processors.JSONRenderer()])
+    """
+    [process] = exported(program, SET_UP, "work()")
+    assert process.metrics
+    assert process.logs
+    assert not process.spans
+
+
+def test_a_second_call_doubles_nothing():
+    [process] = exported(SET_UP, SET_UP, "work()")
+    assert_one_connected_trip(process)
+
+
+def test_a_caller_reads_its_signals_back_while_they_are_exported():
+    program = """
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+        from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+        spans, reader, records = InMemorySpanExporter(), InMemoryMetricReader(), []
+
+        def keep(logger, method, record):
+            records.append(record)
+            raise structlog.DropEvent
+
+        setup_telemetry(
+            "shop", flush_timeout=60, log_level="debug", log_processors=[keep],
+            span_processors=[SimpleSpanProcessor(spans)], metric_readers=[reader],
+        )
+        work()
+        assert len(spans.get_finished_spans()) == len(records) == 8
+        assert reader.get_metrics_data()
+    """
+    [process] = exported(program)
+    assert len(process.spans) == len(process.logs) == 8
+
+
+def test_without_a_destination_it_says_so_and_logs_to_stderr():
+    result = run("setup_telemetry('shop'); work()")
+
+    warning, *records = result.stderr.splitlines()
+    assert "set OTEL_EXPORTER_OTLP_ENDPOINT or pass prometheus_port" in warning
+    assert [json.loads(record)["level"] for record in records].count("warning") == 1
+    assert not result.stdout
+
+
+def test_a_taken_port_is_named_and_another_can_be_tried():
+    port = free_port()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        taken_port = taken.getsockname()[1]
+        result = run(f"""
+            import httpx
+            try:
+                setup_telemetry("shop", prometheus_port={taken_port})
+            except OSError as error:
+                print(error)
+            setup_telemetry("shop", prometheus_port={port})
+            print(httpx.get("http://127.0.0.1:{port}/metrics", trust_env=False, timeout=60).text)
+        """)
+    assert f"cannot serve metrics on 127.0.0.1:{taken_port}" in result.stdout
+    assert 'circuit_breaker_status{circuit_breaker_name="payments"' in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "complaint"),
+    [
+        ({"service_name": " "}, {}, "service_name=' '"),
+        ({"prometheus_port": "9464"}, {}, "prometheus_port='9464'"),
+        ({"prometheus_port": 70000}, {}, "prometheus_port=70000"),
+        ({"flush_timeout": float("nan")}, {}, "flush_timeout=nan"),
+        ({"log_level": "loud"}, {}, "log_level='loud'"),
+        ({}, {"OTEL_TRACES_EXPORTER": "zipkin"}, "OTEL_TRACES_EXPORTER='zipkin'"),
+        (
+            {},
+            {"OTEL_LOGS_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"},
+            "protocol for logs is 'http/json'",
+        ),
+    ],
+)
+def test_a_bad_setting_is_named(monkeypatch, options, variables, complaint):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=complaint):
+        setup_telemetry(**{"service_name": "shop", **options})
