@@ -1,0 +1,191 @@
+"""Following an asyncio call to its end without awaiting it, which would change how it behaves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import grpc
+from grpc import aio
+
+from tripwatch.grpc.attempt import Attempt
+from tripwatch.grpc.errors import no_first_message
+
+_OK = grpc.StatusCode.OK
+_WRITE_FAILED = "Internal error from Core"
+_TRUE_STATUS_WAIT = 5.0
+
+_judges: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
+
+
+def follow(attempt: Attempt, streams: bool, rpc: Any) -> None:
+    if rpc.done():
+        _judge_finished(attempt, streams, rpc)
+        return
+    rpc.add_done_callback(partial(_judge_finished, attempt, streams))
+    if task := asyncio.current_task():
+        task.add_done_callback(partial(_pass_on_cancellation, rpc))
+
+
+def _pass_on_cancellation(rpc: Any, interceptors: asyncio.Task[Any]) -> None:
+    # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's timeout
+    # cancels that wait and would leave the RPC running with nobody to end it.
+    if interceptors.cancelled():
+        rpc.cancel()
+
+
+def _judge_finished(attempt: Attempt, streams: bool, rpc: Any) -> None:
+    try:
+        if isinstance(rpc, FailedCall):
+            attempt.raised(rpc.error)
+        elif (code := _now(rpc.code())) is not _OK:
+            _judge_error(attempt, rpc, code)
+        elif streams or attempt.call.gate.settings.failure_if is None:
+            attempt.succeeded()
+        else:
+            judge = asyncio.create_task(_judge_response(attempt, rpc))
+            _judges.add(judge)
+            judge.add_done_callback(_judges.discard)
+    except Exception as fault:  # Let out, it would replace the caller's result.
+        attempt.call.gate.faults("reading a gRPC status", fault)
+        attempt.raised(fault)
+
+
+def _judge_error(attempt: Attempt, rpc: Any, code: grpc.StatusCode) -> None:
+    details = _now(rpc.details())
+    if code is grpc.StatusCode.INTERNAL and details == _WRITE_FAILED:
+        # The server finished while the client still wrote. Its true status calls us again, unless
+        # unread messages stand in the way.
+        asyncio.get_running_loop().call_later(_TRUE_STATUS_WAIT, attempt.unanswered)
+    else:
+        metadata = _now(rpc.initial_metadata()), _now(rpc.trailing_metadata())
+        attempt.raised(aio.AioRpcError(code, *metadata, details))
+
+
+async def _judge_response(attempt: Attempt, rpc: Any) -> None:
+    try:
+        attempt.returned(await rpc)
+    except BaseException as error:
+        attempt.raised(error)
+
+
+def _now(getter: Coroutine[Any, Any, Any]) -> Any:
+    """A finished call's getters never suspend, so it is counted before its caller goes on."""
+    try:
+        getter.send(None)
+    except StopIteration as stop:
+        return stop.value
+    getter.close()
+    raise RuntimeError("a finished gRPC call did not have its status ready")
+
+
+@aio.UnaryStreamCall.register
+@aio.StreamStreamCall.register
+class ResponseStream:
+    """Passes everything on, and watches for the first message."""
+
+    def __init__(self, rpc: Any, attempt: Attempt) -> None:
+        self._rpc, self._attempt = rpc, attempt
+        self._messages: AsyncIterator[Any]
+        self._unread = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_rpc"), name)
+
+    def __aiter__(self) -> Self:
+        self._messages = aiter(self._rpc)
+        return self
+
+    def __anext__(self) -> Awaitable[Any]:
+        message = self._messages.__anext__()
+        return self._first(message) if self._unread else message
+
+    def read(self) -> Awaitable[Any]:
+        message: Awaitable[Any] = self._rpc.read()
+        return self._first(message) if self._unread else message
+
+    async def _first(self, reading: Awaitable[Any]) -> Any:
+        attempt, rpc = self._attempt, self._rpc
+        self._unread, attempt.servers_turn = False, True
+        timeout = attempt.first_message_timeout
+        timer = timeout and asyncio.get_running_loop().call_later(timeout, self._give_up, timeout)
+        try:
+            message = await reading
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if self._rpc is rpc or (task and task.cancelling()):
+                raise
+            raise self._rpc.error from None
+        finally:
+            if timer:
+                timer.cancel()
+        if message is not aio.EOF:
+            attempt.delivered()
+        return message
+
+    def _give_up(self, timeout: float) -> None:
+        if self._rpc.done():
+            return
+        self._attempt.timed_out()
+        code, none = grpc.StatusCode.DEADLINE_EXCEEDED, aio.Metadata()
+        error = aio.AioRpcError(code, none, none, no_first_message(timeout))
+        abandoned, self._rpc = self._rpc, FailedCall(error)
+        self._messages = self._rpc
+        abandoned.cancel()
+
+
+def _getter(name: str) -> Callable[["FailedCall"], Awaitable[Any]]:
+    async def get(self: "FailedCall") -> Any:
+        return getattr(self.error, name)()
+
+    return get
+
+
+@aio.UnaryUnaryCall.register
+@aio.UnaryStreamCall.register
+@aio.StreamUnaryCall.register
+@aio.StreamStreamCall.register
+class FailedCall:
+    """A call of any shape that has already ended with `error`."""
+
+    _done_writing_flag = True  # gRPC reads it of whatever an interceptor returns.
+
+    def __init__(self, error: Any) -> None:
+        self.error = error
+
+    code = _getter("code")
+    details = _getter("details")
+    debug_error_string = _getter("debug_error_string")
+    initial_metadata = _getter("initial_metadata")
+    trailing_metadata = _getter("trailing_metadata")
+
+    async def read(self) -> NoReturn:
+        raise self.error
+
+    __anext__ = wait_for_connection = read
+
+    def __await__(self) -> Generator[Any, None, NoReturn]:
+        return self.read().__await__()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def write(self, request: object) -> NoReturn:
+        raise asyncio.InvalidStateError("RPC already finished.")
+
+    async def done_writing(self) -> None:
+        return None
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        callback(self)
+
+    def done(self) -> bool:
+        return True
+
+    def cancel(self) -> bool:
+        return False
+
+    cancelled = cancel
+
+    def time_remaining(self) -> None:
+        return None

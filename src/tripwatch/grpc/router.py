@@ -1,0 +1,109 @@
+"""Which breaker a call goes through, if any. Shared by sync and asyncio."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+
+import grpc
+
+from tripwatch.breaker.circuit import CircuitBreaker
+from tripwatch.breaker.group import BreakerGroup
+from tripwatch.core import checks
+from tripwatch.grpc.attempt import Attempt, copy_details
+from tripwatch.telemetry.config import Fields
+
+DEFAULT_BYPASS = frozenset(
+    {
+        "grpc.health.v1.Health",
+        "grpc.reflection.v1.ServerReflection",
+        "grpc.reflection.v1alpha.ServerReflection",
+    }
+)
+
+Breakers: TypeAlias = CircuitBreaker | BreakerGroup
+Key: TypeAlias = Literal["service", "method"] | Callable[[grpc.aio.ClientCallDetails], Hashable]
+
+
+class Rules(TypedDict, total=False):
+    key: Key
+    """What picks a group's member."""
+    failure_codes: Iterable[grpc.StatusCode]
+    """The statuses that are failures, in place of the breaker's `failure_on`."""
+    bypass: Iterable[str]
+    """Services (`shop.Stock`) and methods (`shop.Stock/Watch`) that are left unguarded."""
+
+
+class Route(NamedTuple):
+    path: str
+    service: str
+    method: str
+    attributes: Fields
+
+
+class Router:
+    def __init__(self, breakers: Breakers, rules: Rules, server: Fields | None = None) -> None:
+        if not isinstance(breakers, Breakers):
+            raise TypeError(
+                f"breakers is a {type(breakers).__name__}; give a CircuitBreaker or a BreakerGroup"
+            )
+        for option in rules.keys() - Rules.__annotations__.keys():
+            raise TypeError(
+                f"there is no option {option!r}; give any of {', '.join(Rules.__annotations__)}, "
+                "and set a breaker's own options on the breaker"
+            )
+        if "key" in rules and not isinstance(breakers, BreakerGroup):
+            raise ValueError("key picks a member of a group; give a BreakerGroup, or leave key out")
+        self._breakers = breakers
+        self._key = _check_key(rules.get("key", "service"))
+        codes = rules.get("failure_codes")
+        self._failure_codes = None if codes is None else _check_codes(codes)
+        bypass = _members("bypass", rules.get("bypass", DEFAULT_BYPASS), str, "'shop.Stock/Watch'")
+        unguarded = {name.strip("/") for name in bypass}
+        self._route = lru_cache(maxsize=1024)(partial(_route, unguarded, server or {}))
+
+    def admit(self, details: Any, streams: bool) -> Attempt | None:
+        """An attempt, None for a call left unguarded, or a `RejectedError`."""
+        route = self._route(details.method)
+        if route is None:
+            return None
+        breaker = self._breakers
+        if isinstance(breaker, BreakerGroup):
+            if isinstance(self._key, str):
+                breaker = breaker[route.service if self._key == "service" else route.method]
+            else:
+                breaker = breaker[self._key(copy_details(details, route.path, details.timeout))]
+        return Attempt(breaker, route.attributes, details, streams, self._failure_codes)
+
+
+def _route(unguarded: set[str], server: Fields, path: str | bytes) -> Route | None:
+    if isinstance(path, bytes):  # As it is in asyncio.
+        path = path.decode(errors="replace")
+    method = path.lstrip("/")
+    service = method.rpartition("/")[0] or method
+    if service in unguarded or method in unguarded:
+        return None
+    attributes = {"rpc.system.name": "grpc", "rpc.method": checks.printable(method), **server}
+    return Route(path, service, method, attributes)
+
+
+def _check_key(key: Key) -> Key:
+    if not isinstance(key, str):
+        checks.function("key", key)
+    elif key not in ("service", "method"):
+        raise ValueError(f"key={key!r} is not known; give 'service', 'method' or a function")
+    return key
+
+
+def _check_codes(codes: object) -> frozenset[grpc.StatusCode]:
+    checked = _members("failure_codes", codes, grpc.StatusCode, "grpc.StatusCode.UNAVAILABLE")
+    if grpc.StatusCode.OK in checked:
+        raise ValueError("failure_codes holds OK; to judge responses, give the breaker failure_if")
+    return checked
+
+
+def _members(option: str, value: object, kind: type, example: str) -> frozenset[Any]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        members = list(value)
+        if all(isinstance(member, kind) for member in members):
+            return frozenset(members)
+    raise TypeError(f"{option}={value!r} is not a set of {kind.__name__}; give, say, {{{example}}}")
