@@ -1,7 +1,5 @@
 # `docker compose up`, then open http://127.0.0.1:3000.
 # Anyone who reaches this Grafana is its admin, so every port is published on loopback only.
-name: tripwatch
-
 services:
   lgtm:
     image: grafana/otel-lgtm:0.30.2@sha256:069e79be4fcc648b13f22ded28146f0b2d94f7f48681a55aa4995566a0bbdd02

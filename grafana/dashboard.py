@@ -33,8 +33,8 @@ def _overview() -> list[Any]:
     return [
         number(
             "Circuits open now",
-            "Open, or probing without success, on at least one instance. Idle half-open, forced "
-            "and shadow circuits do not count.",
+            "Open, or probing without success, on at least one instance. Forced and shadow "
+            "circuits do not count, nor half-open ones that have been idle for 3 minutes.",
             queries.OPEN_NOW,
             "none",
             alarm=1,

@@ -56,12 +56,11 @@ class Scope:
         """Those of `not_closed` that failures keep from closing.
 
         Half-open is no proof of that, since an idle circuit rests there for good. It takes a
-        recent open sample, a failed probe, a rejection, or a probe that is still out.
+        recent open sample, a recent opening, or a probe that is still out.
         """
         signs = either(
             f"max_over_time({self(STATUS, OPEN)}[{LATELY}]) > 0",
             f"increase({self(TRANSITIONS, OPEN)}[{LATELY}]) > 0",
-            f"increase({self(CALLS, REJECTED)}[{LATELY}]) > 0",
             f"min_over_time({self(ACTIVE_CALLS)}[{LATELY}]) > 0",
         )
         return both(not_closed, signs, self.in_mode(NORMAL))

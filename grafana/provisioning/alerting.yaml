@@ -31,7 +31,6 @@ groups:
           by (job, instance, circuit_breaker_name) (avg_over_time(circuit_breaker_status{circuit_breaker_state!="closed"}[5m]))
           > 0.5) and on (job, instance, circuit_breaker_name) ((max_over_time(circuit_breaker_status{circuit_breaker_state="open"}[190s])
           > 0) or on (job, instance, circuit_breaker_name) (increase(circuit_breaker_transitions_total{circuit_breaker_state="open"}[190s])
-          > 0) or on (job, instance, circuit_breaker_name) (increase(circuit_breaker_calls_total{circuit_breaker_outcome="rejected"}[190s])
           > 0) or on (job, instance, circuit_breaker_name) (min_over_time(circuit_breaker_active_calls[190s])
           > 0)) and on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="normal"}[190s])
           > 0)))
