@@ -1,0 +1,1 @@
+"""Guarding HTTP clients: `tripwatch.http.httpx`, `.requests` and `.aiohttp`."""

@@ -1,0 +1,173 @@
+"""How one request and its response are judged, whichever client sends it.
+
+A failing status is settled at once. A good one is like a stream's first item: it passes a probe
+and stops the clock of `slow_after`, and the call is settled when the body ends.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from types import TracebackType
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from tripwatch.breaker import errors
+from tripwatch.breaker.call import Call
+from tripwatch.breaker.circuit import CircuitBreaker
+from tripwatch.breaker.group import BreakerGroup
+from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT, Outcome
+from tripwatch.core.statuses import is_http_failure
+from tripwatch.http.retry_after import retry_after
+from tripwatch.telemetry.config import Fields
+from tripwatch.telemetry.faults import error_type_of
+
+Breakers: TypeAlias = CircuitBreaker | BreakerGroup
+
+FAILURE_STATUSES = frozenset(filter(is_http_failure, range(100, 1000)))
+
+_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
+# Any other method is the caller's own text.
+_METHODS = frozenset(
+    {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"}
+)
+
+
+class Rejection(errors.RejectedError):
+    """Mixed into a client's connection error."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The request stays behind: it holds credentials, and perhaps a file or a lock.
+        state = {key: value for key, value in vars(self).items() if key.strip("_") != "request"}
+        return *super().__reduce__()[:2], state
+
+
+class Client(NamedTuple):
+    """What is particular to a client library."""
+
+    circuit_open: type[errors.CircuitOpenError]
+    concurrency_limit: type[errors.ConcurrencyLimitError]
+    blame: Callable[[Exception], Outcome]
+    """What an error means: a timeout, a failure, or ignored as the client's own fault."""
+
+
+class Circuits:
+    """Finds the breaker for each request, and asks it."""
+
+    def __init__(
+        self, client: Client, breakers: Breakers, failure_statuses: Collection[int]
+    ) -> None:
+        if not isinstance(breakers, Breakers):
+            raise TypeError(
+                f"breakers is a {type(breakers).__name__}; give a CircuitBreaker or a BreakerGroup"
+            )
+        if not isinstance(failure_statuses, Collection) or not all(
+            isinstance(status, int) and 100 <= status < 1000 for status in failure_statuses
+        ):
+            raise ValueError(
+                f"failure_statuses={failure_statuses!r} is not a set of HTTP statuses; "
+                "give one such as {502, 503, 504}"
+            )
+        self.client, self.breakers = client, breakers
+        self.failure_statuses = frozenset(failure_statuses)
+
+    def admit(
+        self, request: object, method: str | None, scheme: str, host: str | None, port: int | None
+    ) -> "Exchange":
+        host, port = host or "", port or _PORTS.get(scheme, 0)
+        breaker = self.breakers
+        if isinstance(breaker, BreakerGroup):
+            breaker = breaker[f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
+        attributes: Fields = {
+            "http.request.method": method if method in _METHODS else "_OTHER",
+            "server.address": host,
+            "server.port": port,
+        }
+        try:
+            return Exchange(self, breaker, breaker._gate.admit(attributes))
+        except errors.RejectedError as rejection:
+            raise self._in_clients_terms(rejection, request, host, port) from None
+
+    def _in_clients_terms(self, rejection: Any, request: object, host: str, port: int) -> Any:
+        is_open = isinstance(rejection, errors.CircuitOpenError)
+        kind = self.client.circuit_open if is_open else self.client.concurrency_limit
+        error: Any = kind(*rejection.__reduce__()[1])
+        error.request, error.host, error.port = request, host, port
+        return error
+
+
+class Exchange:
+    """An admitted request. Send it in a `with` block, then tell of the response and its body."""
+
+    __slots__ = ("_breaker", "_call", "_circuits", "_scope", "_status", "timeout")
+
+    def __init__(self, circuits: Circuits, breaker: CircuitBreaker, call: Call) -> None:
+        # The breaker is held so that it outlives being dropped by its group.
+        self._circuits, self._breaker, self._call = circuits, breaker, call
+        self._status: Fields | None = None
+        self.timeout = call.gate.settings.timeout
+
+    def shorten(self, timeout: Any) -> Any:
+        """The shorter of the caller's timeout and the breaker's."""
+        if timeout is None or self.timeout is None:
+            return self.timeout if timeout is None else timeout
+        # Anything but a number is left for the client to refuse.
+        return min(timeout, self.timeout) if isinstance(timeout, int | float) else timeout
+
+    def __enter__(self) -> Self:
+        self._scope = self._call.enter()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._scope is not None:
+            self._call.leave(self._scope)
+        if error is not None:
+            self.broke(error)
+
+    def answered(
+        self, response: object, status: int, headers: Mapping[str, str], complete: bool
+    ) -> bool:
+        """Judge the head of the response. True if the verdict now hangs on the body."""
+        call = self._call
+        self._status = {"http.response.status_code": status}
+        if status in self._circuits.failure_statuses:
+            call.settle(FAILURE, str(status), None, self._status, retry_after(headers))
+        elif (outcome := self._ask_failure_if(response)) is not SUCCESS:
+            error_type = "failure_if" if outcome is FAILURE else None
+            call.settle(outcome, error_type, None, self._status, retry_after(headers))
+        elif complete or status == 101:  # After an upgrade, what follows is not HTTP.
+            self.ended()
+        else:
+            call.delivered()
+            return True
+        return False
+
+    def _ask_failure_if(self, response: object) -> Outcome:
+        gate = self._call.gate
+        failure_if = gate.settings.failure_if
+        try:
+            return FAILURE if failure_if is not None and failure_if(response) else SUCCESS
+        except Exception as fault:
+            gate.faults("failure_if", fault)
+            return IGNORED
+
+    def broke(self, error: BaseException) -> None:
+        call = self._call
+        blame = self._circuits.client.blame(error) if isinstance(error, Exception) else None
+        if blame is IGNORED or (blame is TIMEOUT and not call.ignores(error)):
+            call.settle(blame, error_type_of(error), error, self._status)
+        elif not isinstance(error, GeneratorExit):  # That reader may yet close the response.
+            call.raised(error, self._status)
+
+    def ended(self) -> None:
+        """The body was read, or the caller wants no more of it.
+
+        Both are successes. Otherwise a caller who only looks at statuses would feed the trip rule
+        nothing but failures.
+        """
+        self._call.settle(SUCCESS if self._status else IGNORED, attributes=self._status)
+
+    def __del__(self) -> None:
+        if self._call in self._call.gate.in_flight:
+            self.ended()

@@ -1,0 +1,153 @@
+"""An adapter for requests: `session.mount("https://", BreakerAdapter(breaker))`."""
+
+from collections.abc import Callable, Collection, Generator
+from contextlib import closing
+from typing import Any, NoReturn, TypeVar
+from urllib.parse import urlsplit
+
+from tripwatch._extras import needs_extra
+from tripwatch.breaker import errors
+from tripwatch.core.states import FAILURE, IGNORED, TIMEOUT, Outcome
+from tripwatch.http.exchange import (
+    FAILURE_STATUSES,
+    Breakers,
+    Circuits,
+    Client,
+    Exchange,
+    Rejection,
+)
+
+with needs_extra("requests"):
+    import requests
+    import urllib3
+    from requests.adapters import HTTPAdapter
+    from requests.exceptions import InvalidHeader, RetryError
+    from urllib3 import exceptions as wire
+
+__all__ = ["BreakerAdapter", "CircuitOpenError", "ConcurrencyLimitError"]
+
+Data = TypeVar("Data")
+
+
+class _Refused(Rejection, requests.ConnectionError):
+    request = None
+    response = None
+
+
+class CircuitOpenError(_Refused, errors.CircuitOpenError):
+    """Both a `tripwatch.CircuitOpenError` and a `requests.ConnectionError`."""
+
+
+class ConcurrencyLimitError(_Refused, errors.ConcurrencyLimitError):
+    """Both a `tripwatch.ConcurrencyLimitError` and a `requests.ConnectionError`."""
+
+
+def _blame(error: Exception) -> Outcome:
+    # requests wraps urllib3's errors, which wrap the last attempt's, and says less each time.
+    cause = error.args[0] if isinstance(error, requests.RequestException) and error.args else error
+    if isinstance(cause, wire.MaxRetryError):
+        cause = cause.reason
+    if isinstance(cause, wire.EmptyPoolError | wire.ClosedPoolError | wire.LocationValueError):
+        return IGNORED
+    if isinstance(error, requests.Timeout) or isinstance(cause, wire.ReadTimeoutError):
+        return TIMEOUT
+    # A bad header is the server's: the caller's were checked when the request was prepared.
+    theirs = requests.ConnectionError | RetryError | InvalidHeader | wire.HTTPError
+    return FAILURE if isinstance(error, theirs) else IGNORED
+
+
+_REQUESTS = Client(CircuitOpenError, ConcurrencyLimitError, _blame)
+
+
+class BreakerAdapter(HTTPAdapter):
+    """An `HTTPAdapter`, whose options it takes: `pool_maxsize`, `max_retries` and the rest."""
+
+    def __init__(
+        self,
+        breakers: Breakers,
+        *,
+        failure_statuses: Collection[int] = FAILURE_STATUSES,
+        **options: Any,
+    ) -> None:
+        self._circuits = Circuits(_REQUESTS, breakers, failure_statuses)
+        super().__init__(**options)
+
+    def send(
+        self,
+        request: requests.PreparedRequest,
+        stream: bool = False,
+        timeout: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> requests.Response:
+        try:
+            url = urlsplit(request.url or "")
+            port = url.port
+        except ValueError as error:
+            raise requests.exceptions.InvalidURL(error, request=request) from error
+        exchange = self._circuits.admit(request, request.method, url.scheme, url.hostname, port)
+        with exchange:
+            response = super().send(request, stream, _shorter(timeout, exchange), *args, **kwargs)
+        raw = response.raw
+        complete = type(raw) is not urllib3.HTTPResponse or raw.length_remaining == 0
+        if exchange.answered(response, response.status_code, response.headers, complete):
+            _Body.watch(raw, exchange)
+        return response
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a breaker cannot be pickled; mount a BreakerAdapter in each process")
+
+
+def _shorter(timeout: Any, exchange: Exchange) -> Any:
+    if isinstance(timeout, urllib3.Timeout):
+        timeout = timeout.clone()
+        timeout.total = exchange.shorten(timeout.total)
+        return timeout
+    if isinstance(timeout, tuple):
+        return tuple(map(exchange.shorten, timeout))
+    return exchange.shorten(timeout)
+
+
+class _Body(urllib3.HTTPResponse):
+    """Every way of reading `response.raw` comes down to these methods."""
+
+    _exchange: Exchange
+    _is_reading = False
+
+    @classmethod
+    def watch(cls, raw: Any, exchange: Exchange) -> None:
+        # Changed in place, since callers use it as a file, set its attributes and test its type.
+        raw.__class__, raw._exchange = cls, exchange
+        raw._note_end()  # `failure_if` may have read it all.
+
+    def read(self, *args: Any, **kwargs: Any) -> bytes:
+        return self._watching(super().read, *args, **kwargs)
+
+    def read1(self, *args: Any, **kwargs: Any) -> bytes:
+        return self._watching(super().read1, *args, **kwargs)
+
+    def read_chunked(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
+        with closing(super().read_chunked(*args, **kwargs)) as chunks:
+            while (chunk := self._watching(next, chunks, None)) is not None:
+                yield chunk
+
+    def _watching(self, read: Callable[..., Data], *args: Any, **kwargs: Any) -> Data:
+        self._is_reading = True
+        try:
+            data = read(*args, **kwargs)
+        except BaseException as error:
+            self._exchange.broke(error)
+            raise
+        finally:
+            self._is_reading = False
+        self._note_end()
+        return data
+
+    def _note_end(self) -> None:
+        if self.isclosed():
+            self._exchange.ended()
+
+    def close(self) -> None:
+        if not self._is_reading:  # urllib3 closes a broken body before it raises.
+            self._exchange.ended()
+        super().close()

@@ -1,0 +1,140 @@
+"""The four guarded clients behind one async face, so that each test runs over all of them."""
+
+import asyncio
+import ssl
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+import aiohttp
+import httpx
+import pytest
+import requests
+import urllib3
+
+from tripwatch.http.aiohttp import BreakerMiddleware
+from tripwatch.http.httpx import AsyncBreakerTransport, BreakerTransport
+from tripwatch.http.requests import BreakerAdapter
+
+# Loading the usual certificates for every client would be most of the suite's time.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+
+
+class Face:
+    async def fetch(self, url, **options):
+        async with self.open(url, **options) as (status, read):
+            return Reply(status, await read())
+
+
+class Httpx(Face):
+    connect_error, timeout_error, error = httpx.ConnectError, httpx.ReadTimeout, httpx.HTTPError
+
+    def __init__(self, breakers, **options):
+        pool = httpx.HTTPTransport(verify=NO_CERTIFICATES)
+        self.client = httpx.Client(transport=BreakerTransport(breakers, pool, **options))
+
+    def request(self, url, method="GET", body=None, timeout=None, headers=None):
+        return self.client.build_request(
+            method, url, content=body, timeout=timeout, headers=headers
+        )
+
+    async def start(self, url, **options):
+        request = self.request(url, **options)
+        return await asyncio.to_thread(
+            self.client.send, request, stream=True, follow_redirects=True
+        )
+
+    @asynccontextmanager
+    async def open(self, url, **options):
+        response = await self.start(url, **options)
+        try:
+            yield response.status_code, lambda: asyncio.to_thread(response.read)
+        finally:
+            response.close()
+
+    async def close(self):
+        self.client.close()
+
+
+class AsyncHttpx(Httpx):
+    def __init__(self, breakers, **options):
+        pool = httpx.AsyncHTTPTransport(verify=NO_CERTIFICATES)
+        self.client = httpx.AsyncClient(transport=AsyncBreakerTransport(breakers, pool, **options))
+
+    async def start(self, url, body=None, **options):
+        request = self.request(url, body=body and as_async(body), **options)
+        return await self.client.send(request, stream=True, follow_redirects=True)
+
+    @asynccontextmanager
+    async def open(self, url, **options):
+        response = await self.start(url, **options)
+        try:
+            yield response.status_code, response.aread
+        finally:
+            await response.aclose()
+
+    async def close(self):
+        await self.client.aclose()
+
+
+class Requests(Face):
+    connect_error, error = requests.ConnectionError, requests.RequestException
+    # A timeout in the body is a ConnectionError there.
+    timeout_error = (requests.Timeout, requests.ConnectionError, urllib3.exceptions.TimeoutError)
+
+    def __init__(self, breakers, **options):
+        self.client = requests.Session()
+        self.client.trust_env = False
+        self.client.mount("http://", BreakerAdapter(breakers, **options))
+
+    async def start(self, url, method="GET", body=None, **options):
+        return await asyncio.to_thread(
+            self.client.request, method, url, data=body, stream=True, **options
+        )
+
+    @asynccontextmanager
+    async def open(self, url, **options):
+        with await self.start(url, **options) as response:
+            yield response.status_code, lambda: asyncio.to_thread(lambda: response.content)
+
+    async def close(self):
+        self.client.close()
+
+
+class Aiohttp(Face):
+    connect_error, error = aiohttp.ClientConnectorError, aiohttp.ClientError
+    timeout_error = aiohttp.ServerTimeoutError
+
+    def __init__(self, breakers, **options):
+        self.client = aiohttp.ClientSession(middlewares=[BreakerMiddleware(breakers, **options)])
+
+    async def start(self, url, method="GET", body=None, timeout=None, total=None, headers=None):
+        limits = aiohttp.ClientTimeout(total=total, sock_read=timeout)
+        return await self.client.request(
+            method, url, data=body and as_async(body), timeout=limits, headers=headers
+        )
+
+    @asynccontextmanager
+    async def open(self, url, **options):
+        async with await self.start(url, **options) as response:
+            yield response.status, response.read
+
+    async def close(self):
+        await self.client.close()
+
+
+async def as_async(chunks):
+    for chunk in chunks:
+        yield chunk
+
+
+CLIENTS = [Httpx, AsyncHttpx, Requests, Aiohttp]
+
+
+def only(*kinds):
+    """Run a test over these clients alone."""
+    return pytest.mark.parametrize("client_for", kinds, indirect=True)

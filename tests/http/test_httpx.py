@@ -1,0 +1,102 @@
+"""What is particular to httpx."""
+
+import httpx
+import pytest
+from opentelemetry.trace import get_current_span
+
+from tests.contract import call_spans
+from tests.http.server import Handler
+from tests.support import counts, run_python
+from tripwatch import BreakerGroup
+from tripwatch.http.httpx import AsyncBreakerTransport, BreakerTransport
+
+
+def test_the_pools_limits_hold_and_waiting_for_it_is_not_the_servers_fault(server, make_breaker):
+    breaker = make_breaker()
+    pool = httpx.HTTPTransport(limits=httpx.Limits(max_connections=1))
+    server.does(Handler.begin_body, Handler.hang)
+    with (
+        httpx.Client(transport=BreakerTransport(breaker, pool)) as client,
+        client.stream("GET", server.url),
+    ):
+        breaker.reconfigure(timeout=0.01)
+        with pytest.raises(httpx.PoolTimeout):
+            client.get(server.url, timeout=None)
+    assert counts(breaker) == {"success": 1, "ignored": 1}
+
+
+def test_leaving_a_stream_early_is_a_success(server, make_breaker):
+    breaker = make_breaker()
+    server.does(Handler.begin_body, Handler.hang)
+    with (
+        httpx.Client(transport=BreakerTransport(breaker)) as client,
+        client.stream("GET", server.url) as response,
+    ):
+        assert next(response.iter_raw()) == b"first"
+    assert counts(breaker) == {"success": 1}
+
+
+def test_a_mock_transport_runs_inside_the_span(make_breaker, signals):
+    def answer(request):
+        return httpx.Response(200, json=get_current_span().get_span_context().span_id)
+
+    transport = BreakerTransport(make_breaker(), httpx.MockTransport(answer))
+    response = httpx.Client(transport=transport).get("http://mock.test/")
+    assert [response.json()] == [span.context.span_id for span in call_spans(signals)]
+
+
+def test_a_redirect_does_not_carry_one_hosts_timeout_to_the_next():
+    def answer(request):
+        seen.append(request.extensions["timeout"]["read"])
+        return httpx.Response(302 if len(seen) == 1 else 200, headers={"Location": "//b.test"})
+
+    hosts, seen = BreakerGroup("hosts"), []
+    hosts["a.test:443"].reconfigure(timeout=1)
+    client = httpx.Client(transport=BreakerTransport(hosts, httpx.MockTransport(answer)), timeout=9)
+    client.get("https://a.test/", follow_redirects=True)
+    assert seen == [1, 9]
+
+
+@pytest.mark.parametrize(
+    ("url", "key"), [("http://A.Test/", "a.test:80"), ("https://[::1]/", "[::1]:443")]
+)
+def test_a_groups_key_always_has_a_port(url, key):
+    hosts, mock = BreakerGroup("hosts"), httpx.MockTransport(lambda _: httpx.Response(200))
+    httpx.Client(transport=BreakerTransport(hosts, mock)).get(url)
+    assert list(hosts) == [key]
+
+
+async def test_closing_the_client_closes_the_transport_inside(make_breaker):
+    class Inner(httpx.BaseTransport, httpx.AsyncBaseTransport):
+        closings = 0
+
+        def close(self):
+            self.closings += 1
+
+        async def aclose(self):
+            self.close()
+
+    breaker, inner = make_breaker(), Inner()
+    with httpx.Client(transport=BreakerTransport(breaker, inner)):
+        httpx.Client(transport=BreakerTransport(breaker, inner)).close()
+    async with httpx.AsyncClient(transport=AsyncBreakerTransport(breaker, inner)):
+        await httpx.AsyncClient(transport=AsyncBreakerTransport(breaker, inner)).aclose()
+    assert inner.closings == 4
+
+
+def test_a_transport_of_the_other_kind_is_refused(make_breaker):
+    with pytest.raises(TypeError, match=r"give an httpx\.AsyncBaseTransport"):
+        AsyncBreakerTransport(make_breaker(), httpx.BaseTransport())
+
+
+@pytest.mark.parametrize("client", ["httpx", "requests", "aiohttp"])
+def test_a_missing_client_names_its_extra(client):
+    done = run_python(f"""
+        import sys
+        sys.modules["{client}"] = None
+        try:
+            import tripwatch.http.{client}
+        except ModuleNotFoundError as error:
+            print(error)
+    """)
+    assert f"tripwatch[{client}]" in done.stdout
