@@ -1,0 +1,136 @@
+"""What guarding adds to the client's CPU time for one request to a server on loopback."""
+
+import asyncio
+import multiprocessing
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import aiohttp
+import httpx
+import requests
+from aiohttp import web
+
+from benchmarks.table import print_table
+from benchmarks.timing import Batch, cpu_times, repeat
+from tripwatch import BreakerGroup, CircuitBreaker, RejectedError
+from tripwatch.http.aiohttp import BreakerMiddleware
+from tripwatch.http.exchange import Breakers
+from tripwatch.http.httpx import AsyncBreakerTransport, BreakerTransport
+from tripwatch.http.requests import BreakerAdapter
+
+# Bytes in the body, and requests in a round.
+SIZES = {100: 200, 100_000: 100, 1_000_000: 30}
+
+runner = asyncio.Runner()
+closers: list[Callable[[], Awaitable[object]]] = []
+
+
+def serve(listener: socket.socket) -> None:
+    bodies = {f"/{size}": bytes(size) for size in SIZES}
+
+    async def answer(request: web.Request) -> web.Response:
+        return web.Response(body=bodies[request.path])
+
+    app = web.Application()
+    app.router.add_get("/{size}", answer)
+    web.run_app(app, sock=listener, print=None, access_log=None, shutdown_timeout=0.1)
+
+
+def repeat_sync(get: Callable[[], object]) -> Batch:
+    def attempt() -> None:
+        with suppress(RejectedError):
+            get()
+
+    return repeat(attempt)
+
+
+def repeat_async(get: Callable[[], Awaitable[object]]) -> Batch:
+    async def batch(times: int) -> None:
+        for _ in range(times):
+            with suppress(RejectedError):
+                await get()
+
+    return lambda times: runner.run(batch(times))
+
+
+def with_httpx(breakers: Breakers | None, url: str) -> Batch:
+    transport = httpx.HTTPTransport() if breakers is None else BreakerTransport(breakers)
+    return repeat_sync(partial(httpx.Client(transport=transport).get, url))
+
+
+def with_async_httpx(breakers: Breakers | None, url: str) -> Batch:
+    transport = httpx.AsyncHTTPTransport() if breakers is None else AsyncBreakerTransport(breakers)
+    client = httpx.AsyncClient(transport=transport)
+    closers.append(client.aclose)
+    return repeat_async(partial(client.get, url))
+
+
+def with_requests(breakers: Breakers | None, url: str) -> Batch:
+    session = requests.Session()
+    session.trust_env = False
+    if breakers is not None:
+        session.mount("http://", BreakerAdapter(breakers))
+    return repeat_sync(partial(session.get, url))
+
+
+def with_aiohttp(breakers: Breakers | None, url: str) -> Batch:
+    async def connect() -> aiohttp.ClientSession:
+        middlewares = [] if breakers is None else [BreakerMiddleware(breakers)]
+        return aiohttp.ClientSession(middlewares=middlewares)
+
+    async def get() -> None:
+        async with session.get(url) as response:
+            await response.read()
+
+    session = runner.run(connect())
+    closers.append(session.close)
+    return repeat_async(get)
+
+
+CLIENTS = {
+    "httpx": with_httpx,
+    "httpx, async": with_async_httpx,
+    "requests": with_requests,
+    "aiohttp": with_aiohttp,
+}
+
+
+def measure(client: str, port: int, size: int) -> list[object]:
+    shut = CircuitBreaker("shut")
+    shut.force_open()
+    setups = {
+        "bare": None,
+        "breaker": CircuitBreaker("plain"),
+        "group": BreakerGroup("hosts", timeout=30, max_concurrent=100),
+        "rejected": shut,
+    }
+    url = f"http://127.0.0.1:{port}/{size}"
+    batches = {name: CLIENTS[client](breakers, url) for name, breakers in setups.items()}
+    took = cpu_times(batches, times=SIZES[size], rounds=11)
+    bare = took["bare"]
+    return [client, size, bare, took["breaker"] / bare, took["group"] / bare, took["rejected"]]
+
+
+def main() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as listener, runner:
+        server = multiprocessing.Process(target=serve, args=(listener,), daemon=True)
+        server.start()
+        port = listener.getsockname()[1]
+        rows = [measure(client, port, size) for client in CLIENTS for size in SIZES]
+        for close in closers:
+            runner.run(close())
+        server.terminate()
+    print_table(
+        "HTTP: the client's CPU time for a GET, no SDK set up",
+        [
+            *("client", "body, bytes", "bare, µs", "with a breaker, ratio"),
+            *("with a group, timeout and limit, ratio", "a rejection, µs"),
+        ],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main()
