@@ -1,5 +1,6 @@
 """The second half of the one path: judging an admitted call, and settling it once."""
 
+from collections.abc import Callable
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -17,8 +18,9 @@ if TYPE_CHECKING:
 
 running_probes: ContextVar[tuple["Call", ...]] = ContextVar("running_probes", default=())
 
-verdicts: ContextVar[list[Outcome] | None] = ContextVar("verdicts", default=None)
-"""While this holds a list, it gains every outcome other than a success. For fallbacks."""
+Hearer: TypeAlias = Callable[["Call", Outcome, BaseException | None], None]
+verdicts: ContextVar[Hearer | None] = ContextVar("verdicts", default=None)
+"""How a fallback hears the ending of every call made beneath it."""
 
 Scope: TypeAlias = tuple[Token[tuple["Call", ...]], Token[Context] | None]
 
@@ -50,17 +52,17 @@ class Call(Reported):
                 self.context = get_current()
             detach(token)
 
-    def returned(self, result: object) -> None:
+    def returned(self, result: object, attributes: Fields | None = None) -> None:
         failure_if = self.gate.settings.failure_if
         if failure_if is None:
-            return self.settle(SUCCESS)
+            return self.settle(SUCCESS, None, None, attributes)
         outcome = IGNORED
         try:
             outcome = FAILURE if failure_if(result) else SUCCESS
         except Exception as fault:
             self.gate.faults("failure_if", fault)
         finally:
-            self.settle(outcome, "failure_if" if outcome is FAILURE else None)
+            self.settle(outcome, "failure_if" if outcome is FAILURE else None, None, attributes)
         return None
 
     def raised(self, error: BaseException, attributes: Fields | None = None) -> None:
@@ -138,6 +140,8 @@ class Call(Reported):
                 self._count_setback(outcome, now, error_type, pushback)
         finally:
             lock.release()
+        if (hear := verdicts.get()) is not None:
+            hear(self, outcome, error)
         if gate.reporter is not None:
             gate.reporter.call_ended(
                 self, outcome, now - self.started, error_type, error, attributes
@@ -151,8 +155,6 @@ class Call(Reported):
         gate = self.gate
         if gate.workers is not None:
             gate.workers.abandon(self)
-        if (heard := verdicts.get()) is not None:
-            heard.append(outcome)
         if outcome is IGNORED:
             gate.machine.released(self)
         elif outcome is SLOW:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tripwatch._fork import on_fork, tell_of_forks
-from tripwatch.breaker.call import Call, running_probes
+from tripwatch.breaker.call import Call, running_probes, verdicts
 from tripwatch.breaker.errors import CircuitOpenError, ConcurrencyLimitError, RejectedError
 from tripwatch.breaker.outbox import Outbox
 from tripwatch.breaker.settings import Settings
@@ -123,6 +123,8 @@ class Gate:
             self.tally.calls[REJECTED] += 1
         finally:
             lock.release()
+        if (hear := verdicts.get()) is not None:
+            hear(call, REJECTED, error)
         if self.reporter is not None:
             self.reporter.call_rejected(call, phase, error)
         if self.outbox.pending:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tripwatch.breaker.gate import Gate
 
 DEFAULT_TRIP = NetFailures(8)
-DEFAULT_OPEN_FOR = Backoff(0.1, factor=1.2, limit=3, jitter=0.2)
+DEFAULT_OPEN_FOR = Backoff(0.1, factor=1.15, limit=1.6, jitter=0.2, stretch_to=5)
 DEFAULT_TELEMETRY = Telemetry()
 
 

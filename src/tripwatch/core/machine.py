@@ -77,7 +77,7 @@ class Machine:
             self._count_against(oldest, now, self._slowness())
         phase = self.phase
         if isinstance(phase, Open):
-            if now >= phase.until:
+            if now >= phase.until + phase.standby:
                 self._move(HalfOpen(phase.outage), now, "the wait has passed", cause)
         elif isinstance(phase, Closed):
             if phase.ramp and phase.ramp.is_over(now):
@@ -97,6 +97,7 @@ class Machine:
             phase.counter.admitted(now)
         elif isinstance(phase, HalfOpen) and self._has_place(phase, now):
             phase.places[ticket] = phase.outage.probes[ticket] = None
+            phase.outage.probed += 1
         elif phase.state is State.CLOSED:
             return None
         else:
@@ -167,7 +168,7 @@ class Machine:
             return
         if isinstance(phase, HalfOpen):
             self.failed_rounds += 1
-            wait = self._wait(pushback, probe_took=self.waited(ticket, now))
+            wait = self._wait(pushback, self.waited(ticket, now), phase.outage.call_gap(now))
             self._move(Open(phase.outage, now + wait), now, f"a probe failed: {last}", ticket)
         elif isinstance(phase, Closed):
             self.at_rest = False
@@ -209,10 +210,11 @@ class Machine:
         )
         self.failed_rounds = self.failed_rounds + 1 if is_relapse else 0
 
-    def _wait(self, pushback: float, probe_took: float = 0.0) -> float:
+    def _wait(self, pushback: float, probe_took: float = 0.0, call_gap: float = 0.0) -> float:
         wait = self.policy.open_for
         if isinstance(wait, Backoff):
-            wait = max(wait.wait(self.failed_rounds), min(2 * probe_took, LONGEST_EXTRA_WAIT))
+            rest = min(2 * probe_took, LONGEST_EXTRA_WAIT)
+            wait = max(wait.wait(self.failed_rounds, call_gap), rest)
         # The pushback comes last, so that a NaN loses the comparison.
         return max(wait, min(pushback, LONGEST_EXTRA_WAIT))
 
@@ -245,16 +247,18 @@ class Machine:
         else:
             self._move(self._fresh(now, gently), now, reason, cause, news=news)
 
-    def hold_open(self, now: float, wait: float, reason: str, news: News) -> None:
+    def hold_open(
+        self, now: float, wait: float, reason: str, news: News, standby: float = 0.0
+    ) -> None:
         """The fleet says not to probe for `wait` seconds. A forced state stands."""
         phase = self.phase
         if isinstance(phase, Open):
-            phase.until = now + wait
+            phase.until, phase.standby = now + wait, standby
         elif isinstance(phase, HalfOpen):
-            self._move(Open(phase.outage, now + wait), now, reason, news=news)
+            self._move(Open(phase.outage, now + wait, standby), now, reason, news=news)
         elif isinstance(phase, Closed):
             self._note_trip(phase, now)
-            self._move(Open(Outage(reason, now), now + wait), now, reason, news=news)
+            self._move(Open(Outage(reason, now), now + wait, standby), now, reason, news=news)
 
     def reconfigure(self, now: float, policy: Policy) -> None:
         old, self.policy = self.policy, policy

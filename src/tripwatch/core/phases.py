@@ -43,9 +43,13 @@ class Outage:
     reason: str
     since: float
     rejected: int = 0
+    probed: int = 0
     opening: Change | None = None
     probes: dict[Ticket, None] = field(default_factory=dict)
     """Unanswered probes of every round, oldest first."""
+
+    def call_gap(self, now: float) -> float:
+        return (now - self.since) / max(1, self.rejected + self.probed)
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +66,8 @@ class Open:
     state: ClassVar[State] = State.OPEN
     outage: Outage
     until: float
+    standby: float = 0.0
+    """Seconds past `until` in which other processes have the turn to probe."""
 
 
 @dataclass(eq=False, slots=True)
@@ -84,8 +90,8 @@ Phase: TypeAlias = Closed | Open | HalfOpen | Forced
 
 def retry_after(phase: Phase, now: float) -> float | None:
     """Seconds until an open circuit lets a call in. Probes in flight make it unknown."""
-    if isinstance(phase, Open):
-        return phase.until - now
+    if type(phase) is Open:
+        return phase.until - now if now < phase.until else None
     if isinstance(phase, Forced) and phase.state is State.OPEN and phase.until is not None:
         return phase.until - now
     return None

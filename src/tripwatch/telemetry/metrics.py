@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
@@ -98,6 +98,8 @@ class Meters:
         """Whether a test has put this provider in place of the global one."""
         self.series: WeakValueDictionary[object, Series] = WeakValueDictionary()
         self.named_members: WeakSet[Series] = WeakSet()
+        self.extras: dict[str, Any] = {}
+        """Instruments that other parts make, by name."""
         self.meter = meter = provider.get_meter(names.SCOPE)
         self.duration = meter.create_histogram(
             names.CALL_DURATION,

@@ -6,6 +6,7 @@ PREFIX = "circuit_breaker."
 # Log events. A span's name is the event, a space and the breaker's name.
 CALL_EVENT = "circuit_breaker.call"
 STATE_CHANGE_EVENT = "circuit_breaker.state_change"
+STORE_EVENT = "circuit_breaker.store"
 FAULT_EVENT = "circuit_breaker.fault"
 
 # Attributes, which are also the keys of log records.
@@ -20,6 +21,7 @@ DURATION = "circuit_breaker.duration"
 WAIT = "circuit_breaker.wait"
 REJECTED_CALLS = "circuit_breaker.rejected_calls"
 WOULD_REJECT = "circuit_breaker.would_reject"
+STORE_CONNECTED = "circuit_breaker.store.connected"
 ERROR_TYPE = "error.type"
 ERROR_MESSAGE = "exception.message"
 FUNCTION = "code.function.name"

@@ -121,16 +121,13 @@ class Reporter:
         attributes: Fields | None = None,
     ) -> None:
         outlets = self.outlets
-        if outcome is not REJECTED and outlets.config.durations:
+        # The collector may have interrupted the SDK while it holds the histogram's lock, and
+        # how long an abandoned call lay about says nothing.
+        is_litter = _collector_thread is not None and _collector_thread == threading.get_ident()
+        if outcome is not REJECTED and outlets.config.durations and not is_litter:
             try:
-                if outcome is not IGNORED:
-                    labels = self.series.duration_labels(outcome, error_type)
-                    outlets.meters.duration.record(duration, labels, call.context)
-                # The collector may have interrupted the SDK while it holds the histogram's lock,
-                # and how long an abandoned call lay about says nothing.
-                elif _collector_thread != threading.get_ident():
-                    labels = self.series.duration_labels(outcome, None)
-                    outlets.meters.duration.record(duration, labels, call.context)
+                labels = self.series.duration_labels(outcome, error_type)
+                outlets.meters.duration.record(duration, labels, call.context)
             except Exception as fault:
                 self.faults("the duration histogram", fault)
         span = call.span

@@ -5,7 +5,7 @@ import weakref
 from typing import Protocol
 
 from tripwatch._fork import tell_of_forks
-from tripwatch.core.states import Outcome, Snapshot
+from tripwatch.core.states import IGNORED, Outcome, Snapshot
 from tripwatch.core.tally import Tally
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
@@ -67,6 +67,8 @@ class Series:
         return total
 
     def duration_labels(self, outcome: Outcome, error_type: str | None) -> Fields:
+        if outcome is IGNORED:
+            error_type = None
         key = outcome if error_type is None else (outcome, error_type)
         labels = self._labels.get(key)
         if labels is None:

@@ -1,0 +1,1 @@
+"""A seeded simulation, in virtual time, of the harm that real breakers let through."""
