@@ -8,8 +8,9 @@ from functools import partial
 
 import httpx
 import pytest
+from structlog.contextvars import bound_contextvars
 
-from tests.contract import call_spans
+from tests.contract import call_logs, call_spans
 from tests.http.clients import Aiohttp, AsyncHttpx, only
 from tests.http.server import Handler, Server
 from tests.support import counts, fail
@@ -19,7 +20,7 @@ from tripwatch import (
     ConcurrencyLimitError,
     ConsecutiveFailures,
 )
-from tripwatch.breaker.call import verdicts
+from tripwatch.fallbacks import LastGood, fallback
 
 framings = pytest.mark.parametrize(
     "begin", [Handler.begin_body, partial(Handler.begin_body, chunked=True)], ids=["size", "chunks"]
@@ -77,12 +78,30 @@ async def test_failure_if_sees_the_response(client_for, server, make_breaker):
     assert counts(breaker) == {"failure": 1, "success": 1, "ignored": 1}
 
 
-async def test_a_failing_status_is_heard_before_the_body_is_read(client_for, server, make_breaker):
+async def test_last_good_keeps_the_good_answer_not_a_503(client_for, server, make_breaker):
+    client = client_for(make_breaker())
+
+    @fallback(LastGood())
+    async def status():
+        async with client.open(server.url) as (status, _):
+            return status
+
+    seen = [await status()]
     server.does(lambda handler: handler.head(503, {"Content-Length": 5}), Handler.hang)
-    token = verdicts.set(heard := [])
-    async with client_for(make_breaker()).open(server.url):
-        assert heard == ["failure"]
-    verdicts.reset(token)
+    seen += [await status() for _ in range(4)]
+    assert seen == [200, 503, 503, 503, 200]
+
+
+async def test_a_record_has_its_own_requests_log_context(client_for, server, make_breaker, signals):
+    client = client_for(make_breaker())
+    server.does(Handler.begin_body, Handler.hang, Handler.end_body)
+    for customer in ("first", "second"):
+        server.released.clear()
+        with bound_contextvars(customer=customer):
+            async with client.open(server.url) as (_, read):
+                server.released.set()
+                await read()
+    assert [record["customer"] for record in call_logs(signals)] == ["first", "second"]
 
 
 async def test_the_span_describes_the_request(client_for, server, make_breaker, signals):

@@ -5,6 +5,7 @@ and stops the clock of `slow_after`, and the call is settled when the body ends.
 """
 
 from collections.abc import Callable, Collection, Mapping
+from contextvars import copy_context
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -95,12 +96,13 @@ class Circuits:
 class Exchange:
     """An admitted request. Send it in a `with` block, then tell of the response and its body."""
 
-    __slots__ = ("_breaker", "_call", "_circuits", "_scope", "_status", "timeout")
+    __slots__ = ("_breaker", "_call", "_circuits", "_context", "_scope", "_status", "timeout")
 
     def __init__(self, circuits: Circuits, breaker: CircuitBreaker, call: Call) -> None:
         # The breaker is held so that it outlives being dropped by its group.
         self._circuits, self._breaker, self._call = circuits, breaker, call
         self._status: Fields | None = None
+        self._context = copy_context()
         self.timeout = call.gate.settings.timeout
 
     def shorten(self, timeout: Any) -> Any:
@@ -166,8 +168,10 @@ class Exchange:
         Both are successes. Otherwise a caller who only looks at statuses would feed the trip rule
         nothing but failures.
         """
-        self._call.settle(SUCCESS if self._status else IGNORED, attributes=self._status)
+        call = self._call
+        if call in call.gate.in_flight:
+            # A connection's callbacks and the collector run with some other request's log context.
+            outcome = SUCCESS if self._status else IGNORED
+            self._context.copy().run(call.settle, outcome, attributes=self._status)
 
-    def __del__(self) -> None:
-        if self._call in self._call.gate.in_flight:
-            self.ended()
+    __del__ = ended
