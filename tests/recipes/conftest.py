@@ -1,0 +1,15 @@
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
+
+
+@pytest.fixture
+def recipes():
+    """The names that the page's code defines, so that what is tested is what is published."""
+    names = {"__name__": "recipes"}
+    exec("".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)), names)
+    return SimpleNamespace(**names)
