@@ -1,0 +1,1 @@
+"""`tripwatch demo`: a real gRPC service goes wrong, and three circuits respond."""

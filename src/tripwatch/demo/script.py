@@ -1,0 +1,34 @@
+"""What happens to the server, and when."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Health(Enum):
+    WELL = auto()
+    FAILING = auto()
+    SLOW = auto()
+
+
+class Act(NamedTuple):
+    name: str
+    health: Health
+    start: float
+    """In seconds, when the whole takes `USUAL_DURATION`."""
+    story: str
+
+
+USUAL_DURATION = 20.0
+
+ACTS = (
+    Act("healthy", Health.WELL, 0, "Every call goes through."),
+    Act("failing", Health.FAILING, 3, "Errors open the circuits; prices come from the cache."),
+    Act("recovered", Health.WELL, 7.5, "Probes pass, and the circuits close."),
+    Act("slow", Health.SLOW, 11, "No errors, but overdue calls open the circuits too."),
+    Act("recovered", Health.WELL, 16, "Probes pass, and the circuits close again."),
+)
+
+
+def act_at(share: float) -> Act:
+    """The act that is on when this share of the time has passed."""
+    return next(act for act in reversed(ACTS) if act.start <= share * USUAL_DURATION)
