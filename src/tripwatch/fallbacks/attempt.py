@@ -1,0 +1,118 @@
+"""One call of a decorated function, and what the breakers beneath it made of that call."""
+
+from typing import Any
+
+from tripwatch.breaker.call import Call, verdicts
+from tripwatch.breaker.circuit import breakers
+from tripwatch.breaker.classify import is_rejection
+from tripwatch.breaker.errors import RejectedError
+from tripwatch.breaker.gate import Gate
+from tripwatch.core.states import IGNORED, REJECTED, SLOW, SUCCESS, Outcome
+from tripwatch.fallbacks.target import Target
+
+# How much went wrong beneath a function that returned all the same.
+CLEAN, HANDLED_ERROR, FAILED_RESULT = range(3)
+
+
+class Attempt:
+    """A context manager, inside which it hears every breaker's verdict."""
+
+    __slots__ = (
+        "_listening",
+        "_outer",
+        "_token",
+        "_trouble",
+        "_trouble_in_body",
+        "admitted",
+        "args",
+        "cache_keys",
+        "kwargs",
+        "last_call",
+        "rejections",
+        "target",
+        "turned_away",
+    )
+
+    def __init__(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.target, self.args, self.kwargs = target, args, kwargs
+        self.cache_keys: dict[object, object] = {}
+        self.last_call: Call | None = None
+        self.rejections: dict[str, Gate] = {}
+        self.admitted = self.turned_away = False
+        self._trouble = self._trouble_in_body = CLEAN
+
+    def __enter__(self) -> None:
+        outer = getattr(verdicts.get(), "__self__", None)
+        while (
+            outer is not None and not outer._listening
+        ):  # Or tasks that beget tasks would pile up.
+            outer = outer._outer
+        self._outer: Attempt | None = outer
+        self._listening = True
+        self._token = verdicts.set(self._hear)
+
+    def __exit__(self, *exception: object) -> None:
+        self._listening = False  # A task that the function started may outlive it.
+        try:
+            verdicts.reset(self._token)
+        except ValueError:
+            return  # Finalised from another task or thread, whose context was never changed.
+        finally:
+            del self._token
+
+    def _hear(
+        self, call: Call, outcome: Outcome, error: BaseException | None, direct: bool = True
+    ) -> None:
+        if self._listening:
+            self._trouble = max(self._trouble, _trouble(outcome, error))
+            self.last_call = call
+            if outcome is REJECTED:
+                self.rejections[call.gate.name] = call.gate
+                self.turned_away |= direct and self.target.has_layer(call.subject)
+            elif direct and call.subject is self.target.body:
+                self.admitted = True
+                # Under a retry decorator, only the last run of the body made the result.
+                self._trouble_in_body, self._trouble = self._trouble, CLEAN
+        if (outer := self._outer) is not None:
+            # Two fallbacks stacked on a function hear one call; a recursive call is another.
+            outer._hear(call, outcome, error, direct and outer.target.has_layer(self.target.fn))
+
+    @property
+    def trouble(self) -> int:
+        return max(self._trouble, self._trouble_in_body)
+
+    @property
+    def never_began(self) -> bool:
+        return self.turned_away and not self.admitted
+
+    def is_ignored(self, error: Exception) -> bool:
+        call = self.last_call
+        return call is not None and not is_rejection(error) and call.ignores(error)
+
+    def gate_behind(self, error: BaseException | None = None) -> Gate | None:
+        """The breaker that the error, or else the call, concerns."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, RejectedError):
+            name = getattr(error, "name", "")
+            # A rejection on a thread that was not given the caller's context goes unheard.
+            gate = self.rejections.get(name) or next(
+                (each._gate for each in reversed(breakers()) if each.name == name), None
+            )
+            if gate is not None:
+                return gate
+        if self.last_call is not None:
+            return self.last_call.gate
+        return None if self.target.breaker is None else self.target.breaker._gate
+
+
+def _trouble(outcome: Outcome, error: BaseException | None) -> int:
+    if error is None:
+        if outcome is SUCCESS or outcome is SLOW:
+            return CLEAN
+        return HANDLED_ERROR if outcome is IGNORED else FAILED_RESULT
+    # The dependency answered, or the function dropped a call that it no longer needed.
+    harmless = outcome in (SUCCESS, SLOW) or (
+        outcome is IGNORED and not isinstance(error, Exception)
+    )
+    return CLEAN if harmless else HANDLED_ERROR

@@ -1,0 +1,169 @@
+"""The `fallback` decorator."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
+
+from tripwatch.breaker.classify import ErrorFilter, as_test
+from tripwatch.breaker.errors import RejectedError
+from tripwatch.fallbacks import names
+from tripwatch.fallbacks.attempt import Attempt
+from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co, finish
+from tripwatch.fallbacks.signals import Voice
+from tripwatch.fallbacks.target import Target, is_kind, is_lazy, is_pending
+from tripwatch.telemetry.faults import FaultLog, error_type_of
+from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
+
+Answering: TypeAlias = Handler[T] | Callable[Concatenate[Exception, ...], Awaitable[T] | T]
+
+
+class Fallback(Generic[T_co]):
+    """A decorator that gives a function's errors to its handlers, one after another."""
+
+    def __init__(self, handlers: tuple[Any, ...], on: ErrorFilter) -> None:
+        if not handlers:
+            raise TypeError("fallback() has no handler; give one, as in fallback(Default(None))")
+        self._handlers = [
+            each if isinstance(each, Handler) else FunctionHandler(each) for each in handlers
+        ]
+        self._selects = as_test("on", on)
+        self._faults = FaultLog("fallback", None)
+
+    @overload
+    def __call__(
+        self, fn: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Callable[P, Coroutine[Any, Any, R | T_co]]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R | T_co]: ...
+    def __call__(self, fn: Any, /) -> Any:
+        if isinstance(fn, classmethod | staticmethod):
+            return type(fn)(self(fn.__func__))
+        target = self._attach(fn)
+
+        async def with_async_fallback(*args: Any, **kwargs: Any) -> Any:
+            attempt = self._begin(target, args, kwargs)
+            try:
+                with attempt:
+                    result = await fn(*args, **kwargs)
+            except Exception as error:
+                if not self._handles(attempt, error):
+                    raise
+                return await self._answer(attempt, error)
+            return self._returned(attempt, result)
+
+        def with_fallback(*args: Any, **kwargs: Any) -> Any:
+            attempt = self._begin(target, args, kwargs)
+            try:
+                with attempt:
+                    result = fn(*args, **kwargs)
+            except Exception as error:
+                if not self._handles(attempt, error):
+                    raise
+                return finish(self._answer(attempt, error))
+            return self._returned(attempt, result)
+
+        return wraps(fn)(with_async_fallback if target.is_async else with_fallback)
+
+    def _attach(self, fn: Any) -> Target:
+        if not callable(fn):
+            raise TypeError(
+                f"fallback decorates functions, not a {type(fn).__name__}; "
+                "write @fallback(handler), with the parentheses"
+            )
+        target = Target(fn)
+        if is_kind(fn, inspect.isgeneratorfunction) or is_kind(fn, inspect.isasyncgenfunction):
+            raise _too_lazy(f"{target.name} is a generator")
+        for handler in self._handlers:
+            handler.attach(target)
+            if target.breaker is not None:  # Exported at zero, or a rate would miss the first use.
+                for outcome in (names.ANSWERED, names.PASSED, names.FAILED):
+                    Voice(target.breaker._gate).count(handler.label, outcome, 0)
+        return target
+
+    def _begin(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
+        attempt = Attempt(target, args, kwargs)
+        for handler in self._handlers:
+            handler.before(attempt)
+        return attempt
+
+    def _returned(self, attempt: Attempt, result: Any) -> Any:
+        kind: type = type(result)
+        # Rows that a function hands over lazily, after its own breaker has judged it, are fine.
+        if is_lazy(kind) and (is_pending(kind) or not attempt.admitted):
+            if isinstance(result, Coroutine):
+                result.close()
+            raise _too_lazy(f"{attempt.target.name} returned a {kind.__name__}")
+        for handler in self._handlers:
+            handler.returned(attempt, result)
+        return result
+
+    def _handles(self, attempt: Attempt, error: BaseException) -> bool:
+        try:
+            if isinstance(error, Exception) and attempt.is_ignored(error):
+                return False
+            # A task group wraps the rejections of its tasks.
+            if isinstance(error, ExceptionGroup) and all(
+                self._handles(attempt, each) for each in error.exceptions
+            ):
+                return True
+            return bool(self._selects(error))
+        except Exception as fault:
+            gate = attempt.gate_behind(error)
+            (self._faults if gate is None else gate.faults)("a fallback's `on`", fault)
+            return False
+
+    async def _answer(self, attempt: Attempt, error: Exception) -> Any:
+        voice = Voice(attempt.gate_behind(error))
+        traceback = error.__traceback__
+        for handler in self._handlers:
+            fields: dict[str, Any] = {
+                FUNCTION: attempt.target.name,
+                names.CAUSE: type(error).__name__,
+                names.HANDLER: handler.label,
+                names.OUTCOME: names.ANSWERED,
+            }
+            with voice.span(names.FALLBACK_EVENT, fields):
+                try:
+                    return await handler.answer(attempt, error, fields)
+                except BaseException as raised:
+                    if raised is not error:
+                        fields |= {names.OUTCOME: names.FAILED, ERROR_TYPE: error_type_of(raised)}
+                        raise
+                    fields[names.OUTCOME] = names.PASSED
+                    error.__traceback__ = traceback  # The handlers' frames would hide its origin.
+                finally:
+                    voice.fell_back(fields)
+        try:
+            raise error
+        finally:
+            del error  # Or the error, its traceback and this frame would form a cycle.
+
+
+def _too_lazy(what: str) -> TypeError:
+    return TypeError(
+        f"{what}, whose errors come too late for a fallback; put the fallback on a function that "
+        "awaits the result or collects the items"
+    )
+
+
+@overload
+def fallback(a: Answering[T], /, *, on: ErrorFilter = ...) -> Fallback[T]: ...
+@overload
+def fallback(a: Answering[T], b: Answering[U], /, *, on: ErrorFilter = ...) -> Fallback[T | U]: ...
+@overload
+def fallback(
+    a: Answering[T], b: Answering[U], c: Answering[V], /, *more: Answering[V], on: ErrorFilter = ...
+) -> Fallback[T | U | V]: ...
+def fallback(*handlers: Any, on: ErrorFilter = RejectedError) -> Fallback[Any]:
+    """Answer in a function's place when it raises an error that `on` selects.
+
+    A handler that cannot answer re-raises the error it was given, which passes to the next.
+    """
+    return Fallback(handlers, on)

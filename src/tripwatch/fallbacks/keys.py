@@ -1,0 +1,42 @@
+"""Cache keys under which two calls meet only if nothing tells their arguments apart."""
+
+import dataclasses
+from collections.abc import Hashable
+from datetime import datetime, time
+from decimal import Decimal
+from typing import Any
+
+from tripwatch.fallbacks.target import is_lazy
+
+_PLAIN = frozenset({str, int, bool, bytes, type(None)})
+# Equal values of these can still differ: 0.0 and -0.0, or one instant in two time zones.
+_TOLD_BY_REPR = (float, complex, Decimal, datetime, time)
+
+
+def key_for(value: Any) -> Hashable:
+    """A snapshot of the value, with the type of each part. Raises if there can be none."""
+    kind: type = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if kind is tuple or kind is list:
+        return kind, *map(key_for, value)
+    if kind is dict:
+        return kind, *map(key_for, value), *map(key_for, value.values())
+    if kind is set or kind is frozenset:
+        return kind, frozenset(map(key_for, value))
+    if hasattr(kind, "SerializeToString"):  # A protobuf message.
+        return kind, value.SerializeToString(deterministic=True)
+    if is_lazy(kind):
+        raise TypeError(f"a {kind.__name__} can be read only once")
+    hash(value)
+    return kind, value, _hidden_from_equality(value)
+
+
+def _hidden_from_equality(value: Any) -> Hashable:
+    if isinstance(value, _TOLD_BY_REPR):
+        return repr(value)
+    if isinstance(value, tuple):
+        return key_for(tuple(value))
+    if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
+        return key_for([getattr(value, field.name) for field in dataclasses.fields(value)])
+    return None

@@ -1,0 +1,105 @@
+"""Reporting through the `Telemetry` of the breaker concerned."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from opentelemetry.context import attach, detach
+from opentelemetry.trace import Link, Span, StatusCode, get_current_span, set_span_in_context
+
+from tripwatch.breaker.gate import Gate
+from tripwatch.fallbacks import names
+from tripwatch.telemetry.config import Fields, Telemetry
+from tripwatch.telemetry.faults import FaultLog
+from tripwatch.telemetry.names import ERROR_TYPE, NAME
+from tripwatch.telemetry.outlets import Outlets, write
+from tripwatch.telemetry.reporter import trace_ids
+
+
+@cache
+def _global_outlets() -> tuple[Outlets, FaultLog]:
+    outlets = Outlets(Telemetry())
+    return outlets, FaultLog("fallback", outlets)
+
+
+class Voice:
+    """Speaks for a breaker, or with none, to the global providers. No method raises."""
+
+    __slots__ = ("_faults", "_fields", "_labels", "_outlets")
+
+    def __init__(self, gate: Gate | None) -> None:
+        self._outlets: Outlets | None = None
+        self._fields: Fields = {}
+        self._labels: Fields = {}
+        if gate is None:
+            self._outlets, self._faults = _global_outlets()
+        elif (reporter := gate.reporter) is not None:
+            self._outlets, self._faults = reporter.outlets, reporter.faults
+            self._fields, self._labels = reporter.own_fields, reporter.series.fields
+
+    def count(self, handler: str, outcome: str, times: int = 1) -> None:
+        if self._outlets is None:
+            return
+        try:
+            meters = self._outlets.meters
+            if names.FALLBACKS not in meters.extras:
+                meters.extras[names.FALLBACKS] = meters.meter.create_counter(
+                    names.FALLBACKS, "{call}", "Calls given to a fallback handler, by outcome"
+                )
+            labels = {**self._labels, names.HANDLER: handler, names.OUTCOME: outcome}
+            meters.extras[names.FALLBACKS].add(times, labels)
+        except Exception as fault:
+            self._faults("the fallback counter", fault)
+
+    def log(self, level: int, event: str, fields: Fields) -> None:
+        if self._outlets is None:
+            return
+        try:
+            if (logger := self._outlets.logger_for(level)) is not None:
+                write(logger, level, event, {**self._fields, **fields, **trace_ids(None)})
+        except Exception as fault:
+            self._faults("logging", fault)
+
+    @contextmanager
+    def span(
+        self, event: str, fields: dict[str, Any], links: Sequence[Link] = ()
+    ) -> Iterator[None]:
+        """A current span. It takes `fields` as they are at its end; `error.type` marks an error."""
+        span = self._start(event, links)
+        if span is None:
+            yield
+            return
+        token = attach(set_span_in_context(span))
+        try:
+            yield
+        finally:
+            detach(token)
+            try:
+                span.set_attributes(fields)
+                if ERROR_TYPE in fields:
+                    span.set_status(StatusCode.ERROR)
+                span.end()
+            except Exception as fault:
+                self._faults("tracing", fault)
+
+    def _start(self, event: str, links: Sequence[Link]) -> Span | None:
+        try:
+            if self._outlets is None or (tracer := self._outlets.find_tracer()) is None:
+                return None
+            parent = get_current_span().get_span_context()
+            if parent.is_valid and not parent.trace_flags.sampled:
+                return None
+            name = f"{event} {self._fields[NAME]}" if self._fields else event
+            return tracer.start_span(name, attributes=self._fields, links=links)
+        except Exception as fault:
+            self._faults("tracing", fault)
+            return None
+
+    def fell_back(self, fields: dict[str, Any]) -> None:
+        outcome = fields[names.OUTCOME]
+        self.count(fields[names.HANDLER], outcome)
+        # As quiet as the rejection behind it, since there is one for each call of an outage.
+        level = logging.INFO if outcome == names.FAILED else logging.DEBUG
+        self.log(level, names.FALLBACK_EVENT, fields)
