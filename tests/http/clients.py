@@ -89,7 +89,8 @@ class Requests(Face):
     def __init__(self, breakers, **options):
         self.client = requests.Session()
         self.client.trust_env = False
-        self.client.mount("http://", BreakerAdapter(breakers, **options))
+        for scheme in ("http://", "https://"):
+            self.client.mount(scheme, BreakerAdapter(breakers, **options))
 
     async def start(self, url, method="GET", body=None, **options):
         return await asyncio.to_thread(

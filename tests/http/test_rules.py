@@ -131,6 +131,15 @@ async def test_a_refused_connection_is_a_failure(client_for, dead_url, make_brea
     assert counts(breaker) == {"failure": 1}
 
 
+async def test_a_failed_tls_handshake_is_a_failure(client_for, server, make_breaker):
+    breaker = make_breaker()
+    client = client_for(breaker)
+    server.finish_request = lambda connection, _: connection.sendall(b"this is not TLS")
+    with pytest.raises(client.error):
+        await client.fetch(server.url.replace("http", "https"))
+    assert counts(breaker) == {"failure": 1}
+
+
 @pytest.mark.parametrize("reply", [b"", b"this is not HTTP\r\n\r\n"])
 async def test_no_reply_or_a_garbled_one_is_a_failure(client_for, server, make_breaker, reply):
     breaker = make_breaker()
