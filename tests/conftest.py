@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import fail
 from tripwatch import CircuitBreaker, ConsecutiveFailures
 from tripwatch.testing import FakeClock, capture_telemetry
 
@@ -22,5 +23,19 @@ def make_breaker(clock):
     def make(name="test", **options):
         usual = {"trip": ConsecutiveFailures(3), "open_for": 10, "probes": 1, "clock": clock}
         return CircuitBreaker(name, **(usual | options))
+
+    return make
+
+
+@pytest.fixture
+def make_ready(make_breaker, clock):
+    """A breaker that has tripped, and whose wait has passed."""
+
+    def make(**options):
+        breaker = make_breaker(**options)
+        while breaker.state == "closed":
+            fail(breaker)
+        clock.advance(10)
+        return breaker
 
     return make

@@ -1,6 +1,7 @@
 """Starting afresh in a forked child, where the parent's other threads and their locks are gone."""
 
 import os
+import threading
 from collections.abc import Callable
 from typing import Protocol
 from weakref import WeakSet
@@ -29,3 +30,14 @@ def _tell_all() -> None:
 
 
 on_fork(_tell_all)
+
+
+class SharedLock:
+    """A re-entrant lock that a forked child finds free."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+        tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()

@@ -1,6 +1,5 @@
 """Help for testing code that uses a breaker."""
 
-import gc
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -51,6 +50,8 @@ class CapturedTelemetry:
         self.tracer_provider = TracerProvider(ALWAYS_ON, shutdown_on_exit=False)
         self.tracer_provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self.meter_provider = MeterProvider([self._reader], shutdown_on_exit=False)
+        self._meters = meters_for(self.meter_provider)
+        self._final_metrics: dict[str, Metric] | None = None
         logger = structlog.wrap_logger(
             structlog.ReturnLogger(),
             processors=[structlog.contextvars.merge_contextvars, self._log],
@@ -70,7 +71,9 @@ class CapturedTelemetry:
 
     @property
     def metrics(self) -> dict[str, Metric]:
-        """A fresh collection, by instrument name."""
+        """A fresh collection, by instrument name. After the capture, its last one."""
+        if self._final_metrics is not None:
+            return self._final_metrics
         data = self._reader.get_metrics_data()
         return {
             metric.name: metric
@@ -88,7 +91,7 @@ class CapturedTelemetry:
         metrics = self.metrics
         metric = metrics.get(instrument) or metrics.get(names.PREFIX + instrument)
         return sum(
-            value - self._before.get(key, 0)
+            value - (0 if labels.get(names.NAME) in self._meters.kept else self._before.get(key, 0))
             for key, labels, value in (_points(metric) if metric else ())
             if all(
                 labels.get(label, labels.get(names.PREFIX + label)) == wanted
@@ -96,7 +99,8 @@ class CapturedTelemetry:
             )
         )
 
-    def _start_counting(self) -> None:
+    def _start(self) -> None:
+        self._meters.stands_in = True
         for metric in self.metrics.values():
             if isinstance(metric.data, Sum) and metric.data.is_monotonic:
                 self._before |= {key: value for key, _, value in _points(metric)}
@@ -117,12 +121,11 @@ def capture_telemetry() -> Iterator[CapturedTelemetry]:
     OpenTelemetry's and structlog's own globals are not touched.
     """
     captured = CapturedTelemetry()
-    meters, outer = meters_for(captured.meter_provider), Outlets.stand_ins
-    gc.collect()  # Or the breakers of earlier tests would be observed too.
-    meters.stands_in = True
-    captured._start_counting()
+    outer = Outlets.stand_ins
+    captured._start()
     Outlets.redirect(captured.telemetry)
     try:
         yield captured
     finally:
         Outlets.redirect(outer)
+        captured._final_metrics = captured.metrics

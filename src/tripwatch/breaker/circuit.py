@@ -33,6 +33,7 @@ Fn = TypeVar("Fn", bound=Callable[..., Any])
 
 # A plain dict, because a copy of it is atomic while other threads make breakers.
 _live: dict["weakref.ref[CircuitBreaker]", None] = {}
+_forget = _live.pop
 
 
 class CircuitBreaker:
@@ -83,7 +84,7 @@ class CircuitBreaker:
         settings = check_settings(None, options)
         check_fixtures(telemetry, store, clock)
         self._gate = Gate(name, settings, telemetry, clock, self._roster)
-        _live[weakref.ref(self, _live.pop)] = None
+        _live[weakref.ref(self, _forget)] = None
         if store is not None:
             store.attach(self._gate)
 

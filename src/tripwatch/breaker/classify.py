@@ -49,4 +49,8 @@ def as_test(option: str, value: ErrorFilter) -> ErrorTest:
     for kind in kinds:
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
             raise TypeError(f"{option}={value!r} holds {kind!r}; give only exception classes")
-    return lambda error: isinstance(error, kinds)
+    return (lambda error: isinstance(error, kinds)) if kinds else _never
+
+
+def _never(error: object) -> bool:
+    return False

@@ -68,7 +68,7 @@ class Gate:
         self.machine = Machine(name, settings, clock(), self.outbox.post, self.outbox.post_fault)
         tell_of_forks(self)
         if self.reporter is not None:
-            self.reporter.series.add(self)
+            self.reporter.observe(self)
 
     def admit(self, subject: Subject = None, on_worker: bool = False) -> Call:
         """A call that must be settled, or a `RejectedError`."""
@@ -198,8 +198,6 @@ class Gate:
         self.machine.forget_calls()
         self.tally.clear()
         self.outbox.after_fork()
-        if self.reporter is not None:
-            self.reporter.after_fork()
 
 
 on_fork(jitter_source.seed)

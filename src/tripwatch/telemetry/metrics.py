@@ -1,6 +1,5 @@
 """The instruments. All but the histogram are read at collection from the breakers' own tallies."""
 
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
@@ -8,7 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
-from tripwatch._fork import on_fork
+from tripwatch._fork import SharedLock, on_fork
 from tripwatch.core.states import Mode, State
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
@@ -18,6 +17,8 @@ from tripwatch.telemetry.series import (
     NAMED_MEMBERS_PER_GROUP,
     OTHER,
     Series,
+    Source,
+    registry,
 )
 
 DURATION_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -96,6 +97,8 @@ class Meters:
         self._was_global = was_global
         self.stands_in = False
         """Whether a test has put this provider in place of the global one."""
+        self.kept: dict[object, set[Series]] = {}
+        """A stand-in's own series, which hide those of earlier breakers with the same name."""
         self.series: WeakValueDictionary[object, Series] = WeakValueDictionary()
         self.named_members: WeakSet[Series] = WeakSet()
         self.extras: dict[str, Any] = {}
@@ -133,11 +136,17 @@ class Meters:
         combine: Callable[[list[float]], float],
         options: CallbackOptions,
     ) -> list[Observation]:
-        with _lock:
+        with registry.lock:
             # The global provider goes by several objects, and only one of them is called back.
             twins = [each for each in _meters.values() if each._is_global()]
-            serving = {self, *twins} if self.stands_in or self in twins else {self}
-            every_series = [series for meters in serving for series in meters.series.values()]
+            serving = twins if self.stands_in or self in twins else []
+            every_series = list(self.series.values()) + [
+                series
+                for meters in serving
+                if meters is not self
+                for series in meters.series.values()
+                if series.fields[names.NAME] not in self.kept
+            ]
         points: dict[tuple[tuple[str, str | float], ...], list[float]] = {}
         for series in every_series:
             for labels, value in read(series):
@@ -145,9 +154,17 @@ class Meters:
         return [Observation(combine(values), dict(key)) for key, values in points.items()]
 
     def series_for(self, name: str, attributes: Fields | None) -> Series:
-        fields = {**dict(sorted((attributes or {}).items())), names.NAME: name}
-        with _lock:
-            return self.series.setdefault(tuple(fields.items()), Series(fields))
+        fields = dict(sorted({**(attributes or {}), names.NAME: name}.items()))
+        with registry.lock:
+            return self.series.setdefault(
+                tuple(fields.items()) if attributes else name, Series(fields)
+            )
+
+    def keep(self, like: Series, source: Source) -> None:
+        name = str(like.fields[names.NAME])
+        series = self.series_for(name, like.fields)
+        series.add(source)
+        self.kept.setdefault(name, set()).add(series)
 
 
 class Roster:
@@ -158,7 +175,7 @@ class Roster:
         self._series: dict[str, Series] = {}
 
     def series_for(self, meters: Meters, name: str, attributes: Fields | None) -> Series:
-        with _lock:
+        with registry.lock:
             if name not in self._series and (
                 len(self._series) >= NAMED_MEMBERS_PER_GROUP
                 or len(meters.named_members) >= NAMED_MEMBERS
@@ -172,8 +189,7 @@ class Roster:
 
 
 _meters: WeakKeyDictionary[MeterProvider, Meters] = WeakKeyDictionary()
-_lock = threading.RLock()
-_making = threading.RLock()
+_making = SharedLock()
 
 
 def meters_for(provider: MeterProvider | None) -> Meters:
@@ -181,17 +197,18 @@ def meters_for(provider: MeterProvider | None) -> Meters:
     provider = provider or current
     meters = _meters.get(provider)
     if meters is None:
-        # Not under `_lock`: making an instrument waits for a collection, which takes that lock.
-        with _making:
+        # Not under `registry`: making an instrument waits for a collection, which takes that lock.
+        with _making.lock:
             meters = _meters.get(provider) or Meters(provider, was_global=provider is current)
-            with _lock:
+            with registry.lock:
                 _meters[provider] = meters
     return meters
 
 
-def _renew_locks() -> None:
-    global _lock, _making
-    _lock, _making = threading.RLock(), threading.RLock()
+def _forget_the_parents_totals() -> None:
+    for meters in list(_meters.values()):
+        for series in list(meters.series.values()):
+            series.after_fork()
 
 
-on_fork(_renew_locks)
+on_fork(_forget_the_parents_totals)

@@ -60,8 +60,7 @@ class Outlets:
         self._adopt(provider.get_tracer(names.SCOPE) if config.spans else NoOpTracer())
         self.meters = meters_for(config.meter_provider or stand_ins.meter_provider)
         self.own_logger = stand_ins.logger if config.logger is None else config.logger
-        # One lazy logger each, so that structlog's caching never outlives the breaker.
-        self.logger = structlog.get_logger(names.SCOPE)
+        self.logger: Any = None
 
     def _adopt(self, tracer: Tracer) -> None:
         awaits = isinstance(tracer, ProxyTracer)
@@ -83,6 +82,8 @@ class Outlets:
             # Until it is configured, structlog prints everything to stdout.
             if not structlog.is_configured():
                 return stdlib_logger if stdlib_logger.isEnabledFor(level) else None
+            if self.logger is None:
+                self.logger = structlog.get_logger(names.SCOPE)
             logger = self.logger
         if isinstance(logger, logging.Logger):
             return logger if logger.isEnabledFor(level) else None

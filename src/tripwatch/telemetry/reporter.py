@@ -18,6 +18,7 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
+from tripwatch._fork import SharedLock
 from tripwatch.core import checks
 from tripwatch.core.phases import Change, Closed, Outage, Phase, Ticket
 from tripwatch.core.states import FAILURE, IGNORED, REJECTED, SLOW, SUCCESS, TIMEOUT, Outcome, State
@@ -26,6 +27,7 @@ from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.faults import FaultLog
 from tripwatch.telemetry.metrics import Roster, meters_for, mode_field
 from tripwatch.telemetry.outlets import Outlets, write
+from tripwatch.telemetry.series import Source
 
 Subject: TypeAlias = Callable[..., object] | Fields | None
 """What is being called: a function, or attributes that describe a request."""
@@ -35,6 +37,7 @@ _LEVELS = {
     **dict.fromkeys((SLOW, FAILURE, TIMEOUT), logging.INFO),
 }
 _ERRORS = frozenset({FAILURE, TIMEOUT, REJECTED})
+_noticing = SharedLock()
 
 
 class Reported(Ticket):
@@ -62,7 +65,7 @@ class Notice(NamedTuple):
 class Reporter:
     """No method raises: a fault in telemetry is logged and goes no further."""
 
-    __slots__ = ("_lock", "_span_name", "faults", "outlets", "own_fields", "series")
+    __slots__ = ("_span_name", "faults", "outlets", "own_fields", "series")
 
     def __init__(
         self, name: str, outlets: Outlets, faults: FaultLog, roster: Roster | None
@@ -74,12 +77,16 @@ class Reporter:
             if roster
             else meters.series_for(name, attributes)
         )
-        self.own_fields: Fields = {**(attributes or {}), names.NAME: name}
+        self.own_fields = self.series.fields
+        if self.own_fields[names.NAME] != name:
+            self.own_fields = {**self.own_fields, names.NAME: name}
         self._span_name = f"{names.CALL_EVENT} {name}"
-        self._lock = threading.RLock()
 
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
+    def observe(self, source: Source) -> None:
+        """Have collections read this breaker."""
+        self.series.add(source)
+        if self.outlets.meters.stands_in and self.outlets.config.meter_provider is None:
+            self.outlets.meters.keep(self.series, source)
 
     def call_started(self, call: Reported, outage: Outage | None = None) -> None:
         """Start the call's span. With `outage`, the call is a rejection and links to the trip."""
@@ -186,7 +193,7 @@ class Reporter:
         A rejection on another thread can need the link before the trip's turn to be reported.
         """
         if not isinstance(change.notice, Notice):
-            with self._lock:
+            with _noticing.lock:
                 if not isinstance(change.notice, Notice):
                     fields = self._change_fields(change)
                     # Set first, in case a span processor calls the breaker.

@@ -1,10 +1,10 @@
 """Adding up the breakers that report under one name, with a bound on how many names there are."""
 
-import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
-from tripwatch._fork import tell_of_forks
+from tripwatch._fork import SharedLock
 from tripwatch.core.states import IGNORED, Outcome, Snapshot
 from tripwatch.core.tally import Tally
 from tripwatch.telemetry import names
@@ -17,6 +17,9 @@ ERROR_TYPES = 12
 ERROR_TYPES_PER_MEMBER = 3
 OTHER = "_OTHER"
 
+registry = SharedLock()
+"""Guards which series exist, and who belongs to them."""
+
 
 class Source(Protocol):
     tally: Tally
@@ -27,43 +30,42 @@ class Source(Protocol):
 class Series:
     """Kept alive by its breakers, so that totals never go backwards while one of them lives."""
 
-    __slots__ = ("__weakref__", "_dead", "_labels", "_live", "_lock", "_retired", "fields", "room")
+    __slots__ = ("__weakref__", "_labels", "_members", "_prune_at", "fields", "room")
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
         self.room = ERROR_TYPES
-        self._live: dict[weakref.ref[Source], Tally] = {}
-        self._dead: list[weakref.ref[Source]] = []
+        self._members: list[tuple[Callable[[], Source | None], Tally]] = []
+        self._prune_at = 8
         self._labels: dict[object, Fields] = {}
-        self._retired: Tally | None = None
-        self._lock = threading.RLock()
-        tell_of_forks(self)
-
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self._retire_dead()
-        self._retired = None
 
     def add(self, source: Source) -> None:
-        with self._lock:
-            self._retire_dead()
-            self._live[weakref.ref(source, self._dead.append)] = source.tally
+        with registry.lock:
+            if len(self._members) >= self._prune_at:
+                self._prune(keep_totals=True)
+            self._members.append((weakref.ref(source), source.tally))
 
-    def _retire_dead(self) -> None:
-        while self._dead:
-            self._retired = self._retired or Tally()
-            self._retired.absorb(self._live.pop(self._dead.pop()))
+    def after_fork(self) -> None:
+        self._prune(keep_totals=False)
+
+    def _prune(self, *, keep_totals: bool) -> None:
+        """Fold the breakers that have died into one tally."""
+        retired, living = Tally(), []
+        for source, tally in self._members:
+            if source() is not None:
+                living.append((source, tally))
+            elif keep_totals:
+                retired.absorb(tally)
+        self._members = [(lambda: None, retired), *living]
+        self._prune_at = 2 * len(living) + 8
 
     def snapshots(self) -> list[Snapshot]:
-        return [source.snapshot() for ref in self._live.copy() if (source := ref())]
+        return [source.snapshot() for ref, _ in self._members if (source := ref())]
 
     def total(self) -> Tally:
         total = Tally()
-        with self._lock:
-            self._retire_dead()
-            for tally in (*self._live.values(), self._retired):
-                if tally is not None:
-                    total.absorb(tally)
+        for _, tally in self._members:
+            total.absorb(tally)
         return total
 
     def duration_labels(self, outcome: Outcome, error_type: str | None) -> Fields:

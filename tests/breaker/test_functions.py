@@ -1,0 +1,127 @@
+import functools
+import inspect
+from contextlib import contextmanager
+
+import pytest
+from opentelemetry.trace import get_current_span
+
+from tests.contract import MARKER, call_spans, everything
+from tests.support import counts
+
+
+def passing_through(fn):
+    return functools.wraps(fn)(lambda *args: fn(*args))
+
+
+def test_the_decorator_keeps_the_kind_name_and_signature(make_breaker):
+    def plain(a: int, *, b="x") -> str: ...
+    async def coroutine(a): ...
+    def generator(a):
+        yield
+
+    async def async_generator(a):
+        yield
+
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    for fn in (plain, coroutine, generator, async_generator):
+        guarded = make_breaker()(fn)
+        assert (guarded.__name__, inspect.signature(guarded)) == (
+            fn.__name__,
+            inspect.signature(fn),
+        )
+        assert [kind(guarded) for kind in kinds] == [kind(fn) for kind in kinds]
+
+
+def test_no_argument_name_is_reserved(make_breaker):
+    arguments = {"fn": 1, "self": 2, "gate": 3, "func": 4}
+    for breaker in (make_breaker(), make_breaker(timeout=60)):
+        assert breaker.call(dict, **arguments) == breaker(dict)(**arguments) == arguments
+
+
+async def test_every_sort_of_method_and_callable_object_is_guarded(make_breaker):
+    breaker = make_breaker()
+
+    class Client:
+        @breaker
+        @classmethod
+        def of_class(cls):
+            return cls
+
+        @breaker
+        @staticmethod
+        def static():
+            return 1
+
+        async def __call__(self):
+            return 2
+
+    assert (Client().of_class(), Client().static(), await breaker(Client())()) == (Client, 1, 2)
+    assert counts(breaker) == {"success": 3}
+
+
+def test_a_returned_coroutine_is_no_success(make_ready):
+    async def fetch(): ...
+
+    breaker = make_ready()
+    with pytest.raises(TypeError, match="acall"):
+        breaker.call(lambda: fetch())
+    assert (breaker.state, counts(breaker)["ignored"]) == ("half_open", 1)
+
+
+async def test_acall_on_a_plain_function_is_the_callers_mistake(make_breaker):
+    breaker = make_breaker()
+    with pytest.raises(TypeError, match=r"breaker\.call"):
+        await breaker.acall(int)
+    assert counts(breaker) == {"ignored": 1}
+
+
+async def test_generators_behind_call_or_another_decorator_are_judged_by_iteration(make_breaker):
+    def rows():
+        yield 1
+        raise OSError
+
+    async def async_rows():
+        yield 1
+        raise OSError
+
+    breaker = make_breaker()
+    with pytest.raises(OSError):
+        list(breaker.call(rows))
+    with pytest.raises(OSError):
+        [row async for row in breaker(passing_through(async_rows))()]
+    breaker.call(rows)
+    assert counts(breaker) == {"failure": 2, "ignored": 1}
+
+
+def test_a_context_manager_made_from_a_generator_still_works(make_breaker):
+    @make_breaker()
+    @contextmanager
+    def connection():
+        yield "connection"
+
+    with connection() as got:
+        assert got == "connection"
+
+
+async def test_the_calls_span_is_current_while_guarded_code_runs(make_breaker, signals):
+    async def current():
+        return get_current_span()
+
+    breaker = make_breaker()
+    seen = [breaker.call(get_current_span), await breaker.acall(current)]
+    with breaker.guard():
+        seen.append(get_current_span())
+    assert [span.context for span in seen] == [span.context for span in call_spans(signals)]
+    assert not get_current_span().get_span_context().is_valid
+
+
+def test_a_partial_is_named_without_its_arguments(make_breaker, signals):
+    make_breaker().call(functools.partial(inspect.cleandoc, MARKER))
+    assert call_spans(signals)[0].attributes["code.function.name"] == "inspect.cleandoc"
+    assert MARKER not in everything(signals)
+
+
+def test_one_guard_cannot_be_entered_twice_at_once(make_breaker):
+    guard = make_breaker().guard()
+    with guard, pytest.raises(RuntimeError, match="in use"), guard:
+        pass

@@ -1,0 +1,81 @@
+import gc
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import fail
+from tripwatch import BreakerGroup, ConsecutiveFailures
+
+
+@pytest.fixture
+def make_group(clock):
+    return lambda name="hosts", **options: BreakerGroup(
+        name, trip=ConsecutiveFailures(1), clock=clock, **options
+    )
+
+
+def test_each_key_has_its_own_breaker(make_group):
+    group = make_group()
+    fail(group["a"])
+    assert (group["a"].name, group["a"].state, group["b"].state) == ("hosts/a", "open", "closed")
+
+
+def test_threads_get_the_same_member(make_group):
+    group = make_group()
+    with ThreadPoolExecutor(8) as pool:
+        members = list(pool.map(lambda number: group[number // 8], range(800)))
+    assert len(set(members)) == 100
+
+
+def test_a_full_group_drops_the_least_recently_used_closed_member(make_group):
+    group = make_group(max_size=3)
+    fail(group["open"])
+    for key in ("used", "idle", "used", "new"):
+        group[key]
+    assert set(group) == {"open", "used", "new"}
+
+
+def test_a_group_full_of_open_members_drops_the_oldest(make_group):
+    group = make_group(max_size=2)
+    for key in "abc":
+        fail(group[key])
+    assert list(group) == ["b", "c"]
+
+
+def test_odd_keys_get_safe_and_distinct_names(make_group):
+    group = make_group()
+    names = {group[key].name for key in ("a\nb", r"a\nb", "x" * 999, "x" * 1000, "\ud800")}
+    assert len(names) == 5
+    assert all(name.isprintable() and len(name) <= 200 for name in names)
+
+
+def test_ever_changing_keys_leave_room_for_other_breakers(make_group, make_breaker, signals):
+    groups = [make_group(f"group{number}", max_size=8) for number in range(4)]
+    for key in range(1_000):
+        for group in groups:
+            fail(group[key])
+        if key % 250 == 0:
+            assert signals.metrics
+    late = make_breaker("late")
+    fail(late)
+    assert signals.value("calls", name="late") == signals.value("call.duration", name="late") == 1
+    assert signals.value("calls", outcome="failure") == 4_001
+    assert signals.value("calls", name="group0/_OTHER") > 0
+    assert "otel.metric.overflow" not in repr(signals.metrics)
+
+
+def test_ever_changing_keys_do_not_grow_memory(make_group):
+    group = make_group(max_size=16)
+
+    def churn(keys):
+        for key in keys:
+            group[key].call(int)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert -churn(range(500)) + churn(range(500, 3_500)) < 50_000
+    finally:
+        tracemalloc.stop()
