@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator
 from contextlib import closing
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 from tripwatch._extras import needs_extra
@@ -25,8 +25,6 @@ with needs_extra("requests"):
     from urllib3 import exceptions as wire
 
 __all__ = ["BreakerAdapter", "CircuitOpenError", "ConcurrencyLimitError"]
-
-Data = TypeVar("Data")
 
 
 class _Refused(Rejection, requests.ConnectionError):
@@ -120,21 +118,22 @@ class _Body(urllib3.HTTPResponse):
         raw.__class__, raw._exchange = cls, exchange
         raw._note_end()  # `failure_if` may have read it all.
 
-    def read(self, *args: Any, **kwargs: Any) -> bytes:
-        return self._watching(super().read, *args, **kwargs)
+    # Arguments are named, since requests reads 10 kB at a time and repacking them would show.
+    def read(self, amt: Any = None, decode_content: Any = None, cache_content: Any = False) -> Any:
+        return self._watching(urllib3.HTTPResponse.read, self, amt, decode_content, cache_content)
 
-    def read1(self, *args: Any, **kwargs: Any) -> bytes:
-        return self._watching(super().read1, *args, **kwargs)
+    def read1(self, amt: Any = None, decode_content: Any = None) -> Any:
+        return self._watching(super().read1, amt, decode_content)
 
     def read_chunked(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
         with closing(super().read_chunked(*args, **kwargs)) as chunks:
             while (chunk := self._watching(next, chunks, None)) is not None:
                 yield chunk
 
-    def _watching(self, read: Callable[..., Data], *args: Any, **kwargs: Any) -> Data:
+    def _watching(self, read: Callable[..., Any], *args: Any) -> Any:
         self._is_reading = True
         try:
-            data = read(*args, **kwargs)
+            data = read(*args)
         except BaseException as error:
             self._exchange.broke(error)
             raise
