@@ -26,8 +26,6 @@ services:
     command: [demo, --loop]
     init: true
     restart: on-failure
-    # As Ctrl-C does, so that the last telemetry is flushed.
-    stop_signal: SIGINT
     environment:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://lgtm:4318
       OTEL_METRIC_EXPORT_INTERVAL: "2000"

@@ -20,6 +20,8 @@ from tests.grafana.board import (
     VARIABLES,
 )
 from tests.support import require
+from tripwatch.fallbacks import names as fallback_names
+from tripwatch.telemetry import names as telemetry_names
 
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
 PROVISIONING = "/otel-lgtm/grafana/conf/provisioning"
@@ -192,3 +194,10 @@ def test_the_image_copies_only_what_exists_and_is_let_through():
     for source in " ".join(copies).split():
         assert (ROOT / source).exists()
         assert f"!{source}" in let_through
+
+
+@pytest.mark.parametrize("module", [telemetry_names, fallback_names], ids=lambda m: m.__name__)
+def test_the_signal_reference_has_every_name(module):
+    page = (ROOT / "docs/signals.md").read_text().replace("`.", "`circuit_breaker.")
+    names = {value for key, value in vars(module).items() if key.isupper()}
+    assert names - set(re.findall(r"`([\w.]+)[` ]", page)) == set()
