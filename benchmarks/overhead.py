@@ -1,5 +1,6 @@
 """CPU time for one call through tripwatch, as a ratio to a peer doing the same job."""
 
+import logging
 import time
 from contextlib import suppress
 
@@ -118,6 +119,7 @@ def rows():
 
 
 def main():
+    logging.disable(logging.WARNING)
     table = []
     for label, ours, peers, targets in rows():
         costs = cpu_times({"ours": ours, **peers}, times=2_000, rounds=31)
