@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+BENCHMARKS := overhead grpc_overhead protection surfaces scaling http_overhead fallbacks queues \
+	grpc_recovery fleet
+
+.PHONY: demo test lint bench explore mutants soak dashboard protos pictures
+
+demo: $(VENV)/.installed
+	@$(BIN)/tripwatch demo
+
+test: $(VENV)/.dev-installed
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev-installed
+	@for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+explore mutants soak: $(VENV)/.dev-installed
+	$(BIN)/python -m proofs.$@
+
+dashboard: $(VENV)/.dev-installed
+	$(BIN)/python -m grafana
+
+pictures: $(VENV)/.dev-installed
+	$(BIN)/tripwatch demo --svg docs/demo.svg
+	$(BIN)/python -m benchmarks.protection --plot docs/outage.png
+
+# An old generator, so that the stubs load with the lowest grpcio and protobuf that we allow.
+protos:
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.66.2
+	build/protoc/bin/python -m grpc_tools.protoc -I protos --python_out=src --pyi_out=src \
+		--grpc_python_out=src protos/tripwatch/demo/inventory.proto
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tripwatch needs Python 3.11 or newer; try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e .
+	@touch $@
+
+$(VENV)/.dev-installed: $(VENV)/.installed
+	$(INSTALL) -e '.[dev]'
+	@touch $@
