@@ -1,5 +1,6 @@
 """One call of a decorated function, and what the breakers beneath it made of that call."""
 
+from collections.abc import Coroutine
 from typing import Any
 
 from tripwatch.breaker.call import Call, verdicts
@@ -8,7 +9,7 @@ from tripwatch.breaker.classify import is_rejection
 from tripwatch.breaker.errors import RejectedError
 from tripwatch.breaker.gate import Gate
 from tripwatch.core.states import IGNORED, REJECTED, SLOW, SUCCESS, Outcome
-from tripwatch.fallbacks.target import Target
+from tripwatch.fallbacks.target import Target, is_lazy, is_pending, too_lazy
 
 # How much went wrong beneath a function that returned all the same.
 CLEAN, HANDLED_ERROR, FAILED_RESULT = range(3)
@@ -84,6 +85,14 @@ class Attempt:
     @property
     def never_began(self) -> bool:
         return self.turned_away and not self.admitted
+
+    def refuse_lazy(self, result: object) -> None:
+        kind: type = type(result)
+        # Rows that a function hands over lazily, after its own breaker has judged it, are fine.
+        if is_lazy(kind) and (is_pending(kind) or not self.admitted):
+            if isinstance(result, Coroutine):
+                result.close()
+            raise too_lazy(f"{self.target.name} returned a {kind.__name__}")
 
     def is_ignored(self, error: Exception) -> bool:
         call = self.last_call

@@ -11,7 +11,7 @@ from tripwatch.fallbacks import names
 from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co, finish
 from tripwatch.fallbacks.signals import Voice
-from tripwatch.fallbacks.target import Target, is_kind, is_lazy, is_pending
+from tripwatch.fallbacks.target import Target, is_kind, too_lazy
 from tripwatch.telemetry.faults import FaultLog, error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
 
@@ -79,7 +79,7 @@ class Fallback(Generic[T_co]):
             )
         target = Target(fn)
         if is_kind(fn, inspect.isgeneratorfunction) or is_kind(fn, inspect.isasyncgenfunction):
-            raise _too_lazy(f"{target.name} is a generator")
+            raise too_lazy(f"{target.name} is a generator")
         for handler in self._handlers:
             handler.attach(target)
             if target.breaker is not None:  # Exported at zero, or a rate would miss the first use.
@@ -94,12 +94,7 @@ class Fallback(Generic[T_co]):
         return attempt
 
     def _returned(self, attempt: Attempt, result: Any) -> Any:
-        kind: type = type(result)
-        # Rows that a function hands over lazily, after its own breaker has judged it, are fine.
-        if is_lazy(kind) and (is_pending(kind) or not attempt.admitted):
-            if isinstance(result, Coroutine):
-                result.close()
-            raise _too_lazy(f"{attempt.target.name} returned a {kind.__name__}")
+        attempt.refuse_lazy(result)
         for handler in self._handlers:
             handler.returned(attempt, result)
         return result
@@ -144,13 +139,6 @@ class Fallback(Generic[T_co]):
             raise error
         finally:
             del error  # Or the error, its traceback and this frame would form a cycle.
-
-
-def _too_lazy(what: str) -> TypeError:
-    return TypeError(
-        f"{what}, whose errors come too late for a fallback; put the fallback on a function that "
-        "awaits the result or collects the items"
-    )
 
 
 @overload

@@ -25,7 +25,9 @@ class Target:
         """The layers beneath it that a breaker may be guarding, ending with the body."""
         # `functools.wraps` hands `circuit_breaker` outwards, so the first layer without it is
         # what the innermost breaker guards.
-        while _breaker_of(fn) is not None and hasattr(fn, "__wrapped__"):
+        self.breakers: set[CircuitBreaker] = set()
+        while (breaker := _breaker_of(fn)) is not None and hasattr(fn, "__wrapped__"):
+            self.breakers.add(breaker)
             self.guarded.append(fn := fn.__wrapped__)
         self.body = fn
 
@@ -57,3 +59,10 @@ def is_pending(kind: type) -> bool:
 def is_lazy(kind: type) -> bool:
     is_stream = issubclass(kind, Iterator | AsyncIterator) and not issubclass(kind, IOBase)
     return is_stream or is_pending(kind)
+
+
+def too_lazy(what: str) -> TypeError:
+    return TypeError(
+        f"{what}, whose errors come too late for a fallback; put the fallback on a function that "
+        "awaits the result or collects the items"
+    )

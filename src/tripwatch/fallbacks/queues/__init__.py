@@ -1,0 +1,1 @@
+"""Where deferred calls wait, and how they are replayed."""

@@ -1,0 +1,78 @@
+"""A queue's depth and age, read from its storage at each collection."""
+
+from collections.abc import Callable
+from functools import partial
+from weakref import WeakMethod, ref
+
+from opentelemetry.metrics import CallbackOptions, Observation
+
+from tripwatch.fallbacks import names
+from tripwatch.fallbacks.queues.storage import Depth, QueueError
+from tripwatch.telemetry.metrics import Meters
+from tripwatch.telemetry.outlets import Outlets
+from tripwatch.telemetry.reporter import Reporter
+
+# A queue that is out of reach must not use up the time that a collection has.
+TIMEOUT = 1.0
+
+Read = Callable[[Depth], list[tuple[dict[str, str], float]]]
+
+
+def _depth(depth: Depth) -> list[tuple[dict[str, str], float]]:
+    counts = {names.WAITING: depth.waiting, names.SET_ASIDE: depth.set_aside}
+    return [({names.QUEUE_STATE: state}, calls) for state, calls in counts.items()]
+
+
+def _age(depth: Depth) -> list[tuple[dict[str, str], float]]:
+    return [({}, depth.age)]
+
+
+# A plain dict, because a copy of it is atomic while other threads make queues.
+_live: dict["ref[Gauges]", None] = {}
+
+
+class Gauges(Outlets):
+    """Follows a breaker's `Telemetry` to whichever meter that means, for as long as it lives."""
+
+    __slots__ = ("_faults", "_labels", "_measure")
+
+    def __init__(
+        self, name: str, measure: "WeakMethod[Callable[[float], Depth]]", reporter: Reporter
+    ) -> None:
+        config = reporter.outlets.config
+        self._labels = {**(config.attributes or {}), names.QUEUE_NAME: name}
+        self._measure, self._faults = measure, reporter.faults
+        super().__init__(config)
+        _live[ref(self, _live.pop)] = None
+
+    def _connect(self) -> None:
+        super()._connect()
+        meters = self.meters
+        for name, unit, description, read in (
+            (names.QUEUE_DEPTH, "{call}", "Deferred calls, by state", _depth),
+            (names.QUEUE_AGE, "s", "How long the oldest waiting call has waited", _age),
+        ):
+            if name not in meters.extras:
+                meters.extras[name] = meters.meter.create_observable_gauge(
+                    name, [partial(_observe, meters, read)], unit, description
+                )
+
+    def observations(self, read: Read) -> list[Observation]:
+        measure = self._measure()
+        try:
+            points = [] if measure is None else read(measure(TIMEOUT))
+        except QueueError as fault:
+            self._faults("measuring a queue", fault)
+            return []
+        return [Observation(value, self._labels | labels) for labels, value in points]
+
+
+def _observe(meters: Meters, read: Read, options: CallbackOptions) -> list[Observation]:
+    return [
+        observation
+        for reference in _live.copy()
+        if (gauges := reference()) is not None
+        # The global provider goes by several objects, and only one of them is called back.
+        if gauges.meters is meters or (meters._is_global() and gauges.meters._is_global())
+        for observation in gauges.observations(read)
+    ]

@@ -1,0 +1,86 @@
+"""Replaying in the background."""
+
+import asyncio
+import logging
+import threading
+from contextvars import Context
+from typing import Self
+
+from tripwatch.fallbacks import names
+from tripwatch.fallbacks.handler import finish
+from tripwatch.fallbacks.queues.pacer import Pacer
+from tripwatch.fallbacks.queues.replay import Replayer
+from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.names import ERROR_TYPE, REASON
+
+# After this many calls it starts from the front again, where some may have become ready.
+BATCH = 500
+
+
+class Worker:
+    """Runs on a thread under `with` or after `start`, and as a task under `async with`.
+
+    Stopping waits for the call in progress.
+    """
+
+    def __init__(self, replayer: Replayer, rate: float | None, interval: float) -> None:
+        self._replayer, self._rate, self._interval = replayer, rate, interval
+        self._pacer = Pacer(rate, on_loop=False)
+        self._running: threading.Thread | asyncio.Task[None] | None = None
+
+    def _prepare(self, on_loop: bool) -> Pacer:
+        if self._running is not None:
+            raise RuntimeError("this worker is running already; stop it first")
+        self._replayer.check_runnable(on_loop)
+        self._pacer = Pacer(self._rate, on_loop=on_loop)
+        return self._pacer
+
+    async def _work(self, pacer: Pacer) -> None:
+        replayer, in_trouble = self._replayer, False
+        while not pacer.stopped:
+            try:
+                replayed = await replayer.replay(BATCH, pacer)
+                in_trouble = False
+                if replayed.done + replayed.failed + replayed.set_aside >= BATCH:
+                    continue
+            except Exception as error:
+                if not in_trouble:
+                    fields = {
+                        names.QUEUE_NAME: replayer.name,
+                        REASON: f"the worker cannot replay, and will keep trying: {error}",
+                        ERROR_TYPE: error_type_of(error),
+                    }
+                    replayer.voice().log(logging.WARNING, names.REPLAY_EVENT, fields)
+                in_trouble = True
+            await pacer.rest(self._interval)
+
+    def start(self) -> Self:
+        work = self._work(self._prepare(on_loop=False))
+        name = f"tripwatch-replay-{self._replayer.name}"
+        self._running = threading.Thread(target=finish, args=(work,), name=name, daemon=True)
+        self._running.start()
+        return self
+
+    def stop(self) -> None:
+        self._pacer.stop()
+        if isinstance(self._running, threading.Thread):
+            self._running.join()
+            self._running = None
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        # In an empty context: replayed calls are no part of whatever started the worker.
+        work = self._work(self._prepare(on_loop=True))
+        self._running = asyncio.create_task(work, context=Context())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._pacer.stop()
+        task, self._running = self._running, None
+        if isinstance(task, asyncio.Task):
+            await task

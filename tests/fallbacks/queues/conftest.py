@@ -1,0 +1,77 @@
+import uuid
+
+import pytest
+
+from tests.rabbitmq import RabbitMQ
+from tripwatch import fallback
+from tripwatch.fallbacks import Defer, RabbitMQQueue, SQLiteQueue, deferred_id
+from tripwatch.testing import FakeClock
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory):
+    with RabbitMQ(tmp_path_factory.mktemp("rabbitmq")) as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "rabbitmq"])
+def address(request, tmp_path):
+    """A path or a URL."""
+    if request.param == "sqlite":
+        return str(tmp_path / "calls.db")
+    return request.getfixturevalue("broker").url
+
+
+@pytest.fixture
+def wall():
+    return FakeClock(1_800_000_000)
+
+
+@pytest.fixture
+def make_queue(address, wall):
+    """Every queue that one test makes is the same stored queue."""
+    kind = RabbitMQQueue if address.startswith("amqp:") else SQLiteQueue
+    usual, made = {"name": f"q{uuid.uuid4().hex}", "clock": wall, "timeout": 60}, []
+
+    def make(**options):
+        made.append(kind(address, **(usual | options)))
+        return made[-1]
+
+    yield make
+    for queue in made:
+        queue.close()
+
+
+@pytest.fixture
+def queue(make_queue):
+    return make_queue()
+
+
+class Mailer:
+    """A deferrable function, with a record of its runs. It fails for what is in `refuses`."""
+
+    def __init__(self, queue, breaker, name):
+        self.breaker, self.refuses, self.sent, self.ids = breaker, set(), [], []
+        self.send = fallback(Defer(queue, name=name))(breaker(self._send))
+
+    def _send(self, letter):
+        self.ids.append(deferred_id())
+        if letter in self.refuses:
+            raise ConnectionError("secret")
+        self.sent.append(letter)
+
+    def defer(self, *letters):
+        self.breaker.force_open()
+        receipts = [self.send(letter) for letter in letters]
+        self.breaker.reset()
+        return receipts
+
+
+@pytest.fixture
+def make_mailer(make_breaker):
+    return lambda queue, name="mail", **options: Mailer(queue, make_breaker(name, **options), name)
+
+
+@pytest.fixture
+def mailer(make_mailer, queue):
+    return make_mailer(queue)
