@@ -1,0 +1,198 @@
+"""One breaker's side of the fleet: what it has to report, and what it does about the news.
+
+Nothing here needs renewing. A held circuit knows when its own turn comes if it hears no more,
+so it probes by itself when the prober or Redis goes away.
+"""
+
+import math
+import time
+
+from tripwatch.breaker.gate import Gate
+from tripwatch.core.backoff import jitter_source
+from tripwatch.core.machine import News
+from tripwatch.core.phases import Closed, Forced, HalfOpen, Open
+from tripwatch.core.states import State
+from tripwatch.fleet.records import Order, Record, Report, SharedOutage, milliseconds, write_trace
+
+TURN = 0.25
+"""How long a turn may go unused before more processes are offered one."""
+LONGEST_LINE = 15
+CLOSING_JITTER = 0.1
+LONGEST_PROBE = 10.0
+"""How long a probe in flight keeps the others waiting."""
+RENEW_EVERY = 0.5
+WATCH_EVERY = 0.05
+STALE_AFTER = 30.0
+IDLE_AFTER = 5.0
+
+
+class Link:
+    """Used by one thread at a time: the one that attaches it, and then the store's.
+
+    It reads the machine rather than its announcements, which may be still on their way.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.made = self.last_call = time.monotonic()
+        self.outage: SharedOutage | None = None
+        """The shared outage that the circuit is open for."""
+        self.order: Order | None = None
+        self._seen: object = None
+        self._terms: object = None
+        self._close_at = self.look_at = math.inf
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self.is_stirred = True
+        """Set by any thread, to have the store's thread look."""
+        self.unsent: Report | None = None
+        self._unsent_since = self._renew_at = -math.inf
+        self._calls = 0
+
+    def count_calls(self, gate: Gate, now: float) -> None:
+        calls = sum(gate.tally.calls.values())
+        if calls != self._calls or gate.in_flight:
+            self._calls, self.last_call = calls, now
+
+    # Speaking
+
+    def _notice_own_change(self, gate: Gate, now: float) -> None:
+        phase = gate.machine.phase
+        if _progress(gate) != self._seen:
+            self.unsent, self._unsent_since, self._terms = self._about(self.outage), now, None
+            if isinstance(phase, Open | HalfOpen):
+                self.unsent["kind"] = "failed"
+            else:
+                recovered = isinstance(phase, Closed) and phase.after_outage
+                self.unsent |= {"kind": "closed", "recovered": recovered}
+                self.outage = None
+        # A shadow's settings are on trial, so it follows the fleet and has no say in it.
+        if gate.settings.shadow or now - self._unsent_since > STALE_AFTER:
+            self.unsent = None
+
+    def report(self, gate: Gate, now: float, may_vote: bool) -> Report | None:
+        """What cannot wait for the next heartbeat. Call `follow` first."""
+        if self.unsent is None:
+            return self._probing(gate, now)
+        if self.unsent["kind"] != "failed":
+            return self.unsent
+        with gate.lock:
+            phase, rounds = gate.machine.phase, gate.machine.failed_rounds
+            wait = phase.until - gate.clock() if isinstance(phase, Open) else 0.0
+        if not may_vote or not isinstance(phase, Open | HalfOpen):
+            return None
+        trace, trip = "", phase.outage.opening
+        if gate.reporter is not None and trip is not None:
+            trace = write_trace(gate.reporter.notice(trip).span.get_span_context())
+        numbers = {"wait": milliseconds(wait), "rounds": rounds}
+        return {**self.unsent, **numbers, "reason": phase.outage.reason, "trace": trace}
+
+    def _probing(self, gate: Gate, now: float) -> Report | None:
+        if self.outage is None or now < self._renew_at or gate.settings.shadow:
+            return None
+        with gate.lock:
+            phase = gate.machine.phase
+            if not isinstance(phase, HalfOpen) or not phase.places:
+                return None
+            if gate.clock() - next(iter(phase.places)).started > LONGEST_PROBE:
+                return None
+        self._renew_at = now + RENEW_EVERY
+        return {**self._about(self.outage), "kind": "probing"}
+
+    def volunteer(self, gate: Gate, record: Record, me: str, now: float) -> Report | None:
+        """Ask for a place in the line of probers, which is for processes with calls to make."""
+        outage = record.at(now).outage
+        if outage is None or outage.over or me in outage.line or len(outage.line) >= LONGEST_LINE:
+            return None
+        if self.outage is None or gate.settings.shadow or now - self.last_call > IDLE_AFTER:
+            return None
+        return {**self._about(outage), "kind": "waiting"}
+
+    def _about(self, outage: SharedOutage | None) -> Report:
+        return {"name": self.name} | ({"outage": outage.id, "turn": outage.turn} if outage else {})
+
+    # Listening
+
+    def follow(self, gate: Gate, record: Record, me: str) -> None:
+        """Bring the circuit into line with the fleet. An empty record sets it free."""
+        # Not `up_to_date`: only a call should make a waiting circuit half-open.
+        with gate.lock:
+            now = time.monotonic()
+            self._notice_own_change(gate, now)
+            outage, order = record.at(now)
+            if order and (self.order is None or order.id != self.order.id):
+                self._obey(gate, order, now)
+            if outage is None:
+                self._set_free(gate)
+            elif outage.over:
+                self._end(gate, outage, now)
+            elif self.unsent is None:
+                self._hold(gate, outage, me, now)
+            self._seen = _progress(gate)
+            if self.outage is None or outage is None or not outage.over:
+                self._close_at = math.inf
+            self.look_at = self._close_at
+            # A probe can start without a change of state, so a half-open circuit is watched.
+            if outage and self.outage and isinstance(gate.machine.phase, HalfOpen):
+                self.look_at = min(self.look_at, now + WATCH_EVERY)
+        gate.outbox.deliver()
+
+    def _obey(self, gate: Gate, order: Order, now: float) -> None:
+        self.order = order
+        if order.action != "reset":
+            state = State.OPEN if order.action == "open" else State.CLOSED
+            gate.machine.force(gate.clock(), state, order.expires - now, order.words, News())
+        elif order.at >= self.made or isinstance(gate.machine.phase, Forced):
+            gate.machine.close(gate.clock(), f"reset: {order.words}", news=News())
+        else:
+            return
+        self.outage = self.unsent = None
+
+    def _hold(self, gate: Gate, outage: SharedOutage, me: str, now: float) -> None:
+        machine = gate.machine
+        phase = machine.phase
+        if isinstance(phase, Forced):
+            self._terms = None
+            return
+        self.outage = outage
+        # Turns that go unused are offered to 1, 2, 4 and 7 more processes, and then to all.
+        place = outage.line.index(me) if me in outage.line else LONGEST_LINE + 1
+        if (terms := (outage.stamp, place)) == self._terms:
+            return
+        self._terms = terms
+        my_turn = max(outage.probe_at, outage.busy_until) + TURN * place.bit_length()
+        # A probe that has begun is left to finish, or a slow one might never close the circuit.
+        if not (isinstance(phase, HalfOpen) and (phase.places or phase.passed or my_turn <= now)):
+            wait = max(0.0, outage.probe_at - now)
+            standby = max(0.0, my_turn - now - wait)
+            reason = f"the fleet saw {outage.reason}"
+            machine.hold_open(gate.clock(), wait, reason, News(outage.origin), standby)
+        # The backoff grows with the fleet's failed rounds, whoever probed.
+        machine.failed_rounds = outage.rounds
+
+    def _end(self, gate: Gate, outage: SharedOutage, now: float) -> None:
+        if self.outage is None or self.outage.id != outage.id:
+            return
+        if self._close_at == math.inf:
+            self._close_at = now + CLOSING_JITTER * jitter_source.random()
+        if now >= self._close_at:
+            self.outage = self.unsent = None
+            if isinstance(gate.machine.phase, Open | HalfOpen):
+                news = News(outage.origin)
+                gate.machine.close(
+                    gate.clock(), "the fleet's probes passed", news=news, gently=True
+                )
+
+    def _set_free(self, gate: Gate) -> None:
+        self._terms = None
+        if isinstance(phase := gate.machine.phase, Open):
+            phase.standby = 0.0
+
+
+def _progress(gate: Gate) -> object:
+    """Differs after a trip, a failed probe or a closing, but not when a wait merely ends."""
+    phase = gate.machine.phase
+    if isinstance(phase, Open | HalfOpen):
+        return phase.outage, gate.machine.failed_rounds
+    return None

@@ -1,0 +1,36 @@
+"""Hearing what the script publishes, on a thread that does nothing else."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from tripwatch.fleet.records import Update, read_update
+from tripwatch.fleet.server import TIMEOUT, Server
+
+
+class Listener:
+    """Subscribed once it is made. It ends at the first error; its owner makes another."""
+
+    def __init__(self, server: Server, heard: Callable[[Update], None]) -> None:
+        self._heard = heard
+        self.is_listening = True
+        self._subscription = server.client.pubsub()
+        try:
+            self._subscription.subscribe(server.channel)
+            if self._subscription.get_message(timeout=TIMEOUT) is None:
+                raise TimeoutError
+        except BaseException:
+            self._subscription.close()
+            raise
+        threading.Thread(target=self._listen, name="tripwatch-listener", daemon=True).start()
+
+    def _listen(self) -> None:
+        # Reporting is left to the next heartbeat, which meets the same error if it lasts.
+        with suppress(Exception), self._subscription:
+            while self.is_listening:
+                message = self._subscription.get_message(timeout=1.0)
+                if message and message["type"] == "message":
+                    with suppress(ValueError):
+                        self._heard(read_update(message["data"], time.monotonic()))
+        self.is_listening = False

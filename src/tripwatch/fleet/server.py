@@ -1,0 +1,104 @@
+"""One namespace of one Redis: its keys, its channel and its script."""
+
+import json
+import re
+import time
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tripwatch.fleet.records import FORMAT, Moment, Record, read_record
+
+DEFAULT_NAMESPACE = "default"
+TIMEOUT = 2.0
+
+_SCRIPT = files("tripwatch.fleet").joinpath("script.lua").read_text(encoding="utf-8")
+
+
+class Reply(NamedTuple):
+    revision: int
+    is_stranger: bool
+    """Redis has forgotten the sender, and heard none of its reports."""
+    records: dict[str, Record] | None
+    """Every circuit that has one, unless the sender knew this revision already."""
+
+
+class Server:
+    def __init__(self, url_or_client: "str | redis.Redis", namespace: str) -> None:
+        if not isinstance(namespace, str) or not re.fullmatch(r"[\w.:/-]{1,100}", namespace):
+            raise ValueError(
+                f"namespace={namespace!r:.120} cannot be part of a key; give up to 100 letters, "
+                "digits and . : / _ -"
+            )
+        self._source = url_or_client
+        self.after_fork()
+        self.namespace = namespace
+        self.prefix = f"tripwatch:{FORMAT}:{{{namespace}}}:"
+        options = self.client.connection_pool.connection_kwargs
+        # A server's databases share their channels.
+        self.channel = f"{self.prefix}news:{options.get('db', 0)}"
+        self.address: str = options.get("path") or (
+            f"{options['host']}:{options.get('port', 6379)}" if "host" in options else "its address"
+        )
+
+    def after_fork(self) -> None:
+        """A new client, since a thread of the parent may have held the old one's lock."""
+        self.client = _client_for(self._source)
+        self._script = self.client.register_script(_SCRIPT)
+
+    def ask(self, **request: object) -> Reply:
+        request = {"channel": self.channel, "reports": [], **request}
+        answer: Any = self._script([f"{self.prefix}circuits"], [json.dumps(request)])
+        revision, now, is_stranger, *rest = answer
+        if not rest:
+            return Reply(revision, bool(is_stranger), None)
+        moment, records = Moment(now, time.monotonic()), {}
+        for name, text in zip(rest[0][::2], rest[0][1::2], strict=True):
+            with suppress(ValueError):
+                records[as_text(name)] = read_record(text, moment)
+        return Reply(revision, bool(is_stranger), records)
+
+    def disconnect(self) -> None:
+        if self.client is not self._source:
+            self.client.connection_pool.disconnect()
+
+
+def as_text(value: bytes | str) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _client_for(url_or_client: object) -> redis.Redis:
+    if isinstance(url_or_client, redis.Redis):
+        return url_or_client
+    if not isinstance(url_or_client, str):
+        kind = type(url_or_client)
+        raise TypeError(
+            f"a {kind.__module__}.{kind.__name__} cannot be used; give a URL or a redis.Redis, "
+            "in async programs too, since Redis is spoken to from a thread"
+        )
+    # What redis-py says of a bad URL can quote the password, so its error is not even chained.
+    with suppress(Exception):
+        url = urlsplit(url_or_client)
+        # A raw / ? or # in a password would make its first part pass for the address.
+        misread = url.scheme != "unix" and "@" in url.path + url.query + url.fragment
+        if not misread and (url.hostname or url.scheme == "unix"):
+            client = redis.Redis.from_url(
+                url_or_client,
+                socket_timeout=TIMEOUT,
+                socket_connect_timeout=TIMEOUT,
+                retry=Retry(NoBackoff(), 0),
+                health_check_interval=30,
+            )
+            pool = client.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # Refuses an unknown option now.
+            return client
+    raise ValueError(
+        "the Redis URL cannot be read (it is not shown, as it may hold a password); give "
+        "redis://[user:password@]host[:port][/db], rediss://... or unix://path, with redis-py's "
+        "options only, and percent-encode any / ? # or @ in the password"
+    )

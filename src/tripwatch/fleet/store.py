@@ -1,0 +1,96 @@
+"""The public face of the fleet."""
+
+import atexit
+import socket
+import weakref
+from typing import Self
+
+import redis
+
+from tripwatch._fork import on_fork
+from tripwatch.breaker.gate import Gate
+from tripwatch.core import checks
+from tripwatch.core.checks import Duration
+from tripwatch.fleet.quorum import Quorum
+from tripwatch.fleet.server import DEFAULT_NAMESPACE, Server
+from tripwatch.fleet.worker import Worker
+
+DEFAULT_QUORUM = Quorum()
+LONGEST_HOST = 128
+LONGEST_GOODBYE = 0.5
+
+_stores: "weakref.WeakSet[RedisStore]" = weakref.WeakSet()
+
+
+class RedisStore:
+    """Shares circuits with every process that uses the same Redis and namespace.
+
+    Make one for the process, and give it to each breaker as `store`. Redis is spoken to from a
+    background thread, so no call waits on it. Only this constructor does, for at most
+    `join_timeout`, so that the first calls already follow the fleet.
+    """
+
+    def __init__(
+        self,
+        url_or_client: str | redis.Redis,
+        namespace: str = DEFAULT_NAMESPACE,
+        *,
+        host: str | None = None,
+        quorum: Quorum = DEFAULT_QUORUM,
+        join_timeout: Duration | None = 0.5,
+    ) -> None:
+        host = socket.gethostname()[:LONGEST_HOST] if host is None else host
+        if not (isinstance(host, str) and host.isprintable() and 0 < len(host) <= LONGEST_HOST):
+            raise ValueError(
+                f"host={host!r:.150} is not an id; give 1 to {LONGEST_HOST} printable characters"
+            )
+        if not isinstance(quorum, Quorum):
+            raise TypeError(f"quorum={quorum!r} is not a Quorum; give Quorum(processes=2), say")
+        wait = 0 if join_timeout is None else checks.seconds("join_timeout", join_timeout)
+        self._server = Server(url_or_client, namespace)
+        self._worker = Worker(self._server, host, quorum)
+        weakref.finalize(self, self._worker.stop)
+        _stores.add(self)
+        self._worker.has_tried.wait(wait)
+
+    @property
+    def connected(self) -> bool:
+        """Whether the last exchange with Redis went well."""
+        return self._worker.health.is_connected
+
+    def attach(self, gate: Gate) -> None:
+        """Called by a breaker that is given this store."""
+        link = self._worker.attach(gate)
+        # The breaker keeps the store alive in this way, and never the reverse.
+        gate.outbox.subscribers += (lambda change: self._worker.stir(link),)
+
+    def close(self) -> None:
+        """Leave the fleet. The breakers go on working, each on its own."""
+        self._worker.stop()
+        self._worker.wait_for_end(LONGEST_GOODBYE)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<RedisStore {self._server.namespace!r} at {self._server.address}>"
+
+
+def _restart_all() -> None:
+    for store in list(_stores):
+        if not store._worker.is_stopped:
+            store._server.after_fork()
+            store._worker.start()
+
+
+def _close_all() -> None:
+    for store in list(_stores):
+        store.close()
+
+
+# Hooks run in the order of their registration, so the gates have new locks by now.
+on_fork(_restart_all)
+atexit.register(_close_all)

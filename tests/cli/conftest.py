@@ -1,0 +1,1 @@
+from tests.fleet.fixtures import fleet, redis_server  # noqa: F401

@@ -1,0 +1,93 @@
+"""A fleet inside the test's own process: each store counts as one member."""
+
+import json
+import secrets
+from contextlib import ExitStack
+
+import pytest
+
+from tests.redis_server import RedisServer
+from tests.support import eventually
+from tripwatch import CircuitBreaker, ConsecutiveFailures
+from tripwatch.fleet import RedisStore
+from tripwatch.fleet.control import give_order, read_circuits
+from tripwatch.fleet.server import Server
+from tripwatch.testing import FakeClock
+
+
+class Fleet:
+    """Breakers open at 3 failures, for 1,000 s of their own fake clocks, and need 1 probe."""
+
+    def __init__(self, redis_server, stack):
+        self.redis, self.namespace, self._stack = redis_server, secrets.token_hex(4), stack
+        self.server = Server(redis_server.url, self.namespace)
+        stack.callback(self.server.disconnect)
+        self.changes, self.stores = {}, {}
+
+    def store(self, host="a", url=None, namespace=None, **options):
+        place = url or self.redis.url, namespace or self.namespace
+        return self._stack.enter_context(RedisStore(*place, host=host, join_timeout=20, **options))
+
+    def join(self, host="a", name="api", store=None, **options):
+        store, changes = store or self.store(host), []
+        usual = {"trip": ConsecutiveFailures(3), "open_for": 1000, "probes": 1}
+        # Each clock starts somewhere else, as on different hosts.
+        usual |= {"clock": FakeClock(secrets.randbelow(10**6)), "on_state_change": changes.append}
+        breaker = CircuitBreaker(name, store=store, **(usual | options))
+        self.changes[breaker], self.stores[breaker] = changes, store
+        return breaker
+
+    def join_all(self, hosts, **options):
+        breakers = [self.join(host, **options) for host in hosts]
+        self.settle()
+        return breakers
+
+    def settle(self):
+        """Wait until Redis has heard all that has happened, and the members all that it said."""
+        for _ in range(2):
+            workers = [store._worker for store in self.stores.values() if store.connected]
+            for _ in range(2):  # The first exchange may have begun before now.
+                beats = [worker._last_beat for worker in workers]
+                for worker in workers:
+                    worker._wants_beat = True
+                    worker._inbox.put(None)
+                for worker, beat in zip(workers, beats, strict=True):
+                    eventually(lambda worker=worker, beat=beat: worker._last_beat > beat)
+
+    def order(self, action, duration=600, reason="", name="api"):
+        give_order(self.server, name, action, duration, reason, "ops@desk")
+
+    def circuit(self, name="api"):
+        return next((each for each in read_circuits(self.server) if each.name == name), None)
+
+    def record(self, name="api"):
+        return json.loads(self.redis.client.hget(f"{self.server.prefix}circuits", name) or "{}")
+
+    def line(self):
+        """The breakers in the order of their turns."""
+        by_id = {store._worker.me: breaker for breaker, store in self.stores.items()}
+        return [by_id[each] for each in self.record()["outage"]["line"]]
+
+    def advance(self, seconds):
+        for breaker in self.stores:
+            breaker._gate.clock.advance(seconds)
+
+
+def states(breakers):
+    return [str(breaker.state) for breaker in breakers]
+
+
+def all_become(breakers, state):
+    eventually(lambda: set(states(breakers)) == {state})
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def fleet(redis_server):
+    with ExitStack() as stack:
+        yield Fleet(redis_server, stack)
