@@ -77,9 +77,9 @@ class RabbitMQ:
 
     def _is_ready(self):
         assert self._server.poll() is None, (self._folder / "output.log").read_text()
-        with suppress(pika.exceptions.AMQPError):
+        with suppress(pika.exceptions.AMQPError, OSError):
             if _listens(self.port):
-                pika.BlockingConnection(pika.URLParameters(self.url)).close()
+                pika.Connection(pika.URLParameters(self.url)).close()
                 return True
         time.sleep(0.1)
         return False

@@ -1,9 +1,21 @@
 """The `fallback` decorator."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import wraps
-from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Never,
+    ParamSpec,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from tripwatch.breaker.classify import ErrorFilter, as_test
 from tripwatch.breaker.errors import RejectedError
@@ -17,11 +29,17 @@ from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
 
 P = ParamSpec("P")
 R = TypeVar("R")
-T = TypeVar("T")
-U = TypeVar("U")
-V = TypeVar("V")
 
-Answering: TypeAlias = Handler[T] | Callable[Concatenate[Exception, ...], Awaitable[T] | T]
+if TYPE_CHECKING:
+    import typing_extensions  # For defaults, which `typing` has only from Python 3.13.
+
+    T = TypeVar("T")
+    U = typing_extensions.TypeVar("U", default=Never)
+    V = typing_extensions.TypeVar("V", default=Never)
+
+    # Told apart by overloads, since type checkers cannot solve `Awaitable[T] | T`.
+    Sync: TypeAlias = Handler[T] | Callable[Concatenate[Exception, ...], T]
+    Async: TypeAlias = Handler[T] | Callable[Concatenate[Exception, ...], Awaitable[T]]
 
 
 class Fallback(Generic[T_co]):
@@ -142,12 +160,24 @@ class Fallback(Generic[T_co]):
 
 
 @overload
-def fallback(a: Answering[T], /, *, on: ErrorFilter = ...) -> Fallback[T]: ...
-@overload
-def fallback(a: Answering[T], b: Answering[U], /, *, on: ErrorFilter = ...) -> Fallback[T | U]: ...
+def fallback(
+    a: Async[T], b: Async[U] = ..., /, *more: Async[V], on: ErrorFilter = ...
+) -> Fallback[T | U | V]: ...
 @overload
 def fallback(
-    a: Answering[T], b: Answering[U], c: Answering[V], /, *more: Answering[V], on: ErrorFilter = ...
+    a: Sync[T], b: Async[U] = ..., /, *more: Async[V], on: ErrorFilter = ...
+) -> Fallback[T | U | V]: ...
+@overload
+def fallback(
+    a: Async[T], b: Sync[U] = ..., /, *more: Async[V], on: ErrorFilter = ...
+) -> Fallback[T | U | V]: ...
+@overload
+def fallback(
+    a: Async[T], b: Async[U] = ..., /, *more: Sync[V], on: ErrorFilter = ...
+) -> Fallback[T | U | V]: ...
+@overload
+def fallback(
+    a: Sync[T], b: Sync[U] = ..., /, *more: Sync[V], on: ErrorFilter = ...
 ) -> Fallback[T | U | V]: ...
 def fallback(*handlers: Any, on: ErrorFilter = RejectedError) -> Fallback[Any]:
     """Answer in a function's place when it raises an error that `on` selects.

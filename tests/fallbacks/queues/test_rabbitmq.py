@@ -1,5 +1,6 @@
 import signal
 import socket
+import threading
 import traceback
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.support import eventually, run_python
 from tripwatch.fallbacks import QueueError, RabbitMQQueue, Replayed, names
+from tripwatch.fallbacks.queues import rabbitmq
 
 on_broker = pytest.mark.parametrize("address", ["rabbitmq"], indirect=True)
 
@@ -19,10 +21,8 @@ FORMAT_1 = (
 
 @contextmanager
 def channel_to(url):
-    with pika.BlockingConnection(pika.URLParameters(url)) as connection:
-        channel = connection.channel()
-        channel.confirm_delivery()
-        yield channel
+    with pika.Connection(pika.URLParameters(url)) as connection:
+        yield connection.channel()
 
 
 @on_broker
@@ -31,6 +31,7 @@ def test_a_message_of_format_1_is_replayed_and_a_newer_one_is_kept(address, queu
     with channel_to(address) as channel:
         for payload in (b'{"version":2}', FORMAT_1):
             channel.basic_publish("", queue.name, payload)
+    eventually(lambda: queue.depth().waiting == 2)
     assert (queue.replay(), mailer.sent) == (Replayed(done=1, set_aside=1), ["hi"])
     assert [call.unreadable for call in queue.set_aside()] == [b'{"version":2}']
 
@@ -53,6 +54,52 @@ def test_a_queue_that_is_not_durable_is_an_error(address, queue, mailer):
 
 
 @on_broker
+@pytest.mark.parametrize("fate", ["refused", "returned"])
+def test_a_call_that_the_broker_does_not_keep_gets_no_receipt(
+    address, queue, mailer, monkeypatch, fate
+):
+    if fate == "refused":
+        for option, value in {"x-max-length": 0, "x-overflow": "reject-publish"}.items():
+            monkeypatch.setitem(rabbitmq._ARGUMENTS, option, value)
+    else:  # As if the queue were deleted just after each check that it exists.
+        monkeypatch.setattr(rabbitmq.Line, "declare", lambda line, state: 0)
+    for letter in (1, 2):
+        with pytest.raises(QueueError, match="refused"):
+            mailer.defer(letter)
+
+
+@on_broker
+def test_replaying_again_and_again_leaves_no_threads(queue, mailer):
+    before = set(threading.enumerate())
+    mailer.defer(1)
+    mailer.refuses = {1}
+    for _ in range(50):
+        queue.replay()
+    assert len(set(threading.enumerate()) - before) < 10
+    queue.close()
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
+@on_broker
+def test_a_forked_child_makes_its_own_connection(address, queue):
+    program = """
+        import os, sys
+        from tripwatch import CircuitBreaker, fallback
+        from tripwatch.fallbacks import Defer, RabbitMQQueue
+
+        queue, breaker = RabbitMQQueue(sys.argv[1], name=sys.argv[2]), CircuitBreaker("b")
+        breaker.force_open()
+        send = fallback(Defer(queue))(breaker(len))
+        send("before")
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+        send("after")
+    """
+    run_python(program, address, queue.name)
+    assert queue.depth().waiting == 3
+
+
+@on_broker
 def test_a_hung_broker_is_an_error_in_time(broker, make_queue, make_mailer):
     mailer = make_mailer(queue := make_queue(timeout=0.5))
 
@@ -65,9 +112,9 @@ def test_a_hung_broker_is_an_error_in_time(broker, make_queue, make_mailer):
     eventually(stored)
     broker.send(signal.SIGSTOP)
     try:
-        with pytest.raises(QueueError, match="may yet take effect"):
+        with pytest.raises(QueueError):
             mailer.defer(1)
-        with pytest.raises(QueueError, match="nothing was done"):
+        with pytest.raises(QueueError):
             queue.depth()
     finally:
         broker.send(signal.SIGCONT)

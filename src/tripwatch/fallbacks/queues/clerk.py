@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from tripwatch._fork import tell_of_forks
@@ -79,11 +79,7 @@ class Clerk:
                 self._storage.close()
 
     def _serve_one(self, jobs: Jobs) -> bool:
-        try:
-            job = jobs.get(timeout=1)
-        except Empty:
-            job = Future(), self._storage.idle
-        if job is None:
+        if (job := jobs.get()) is None:
             return False
         future, work = job
         if future.set_running_or_notify_cancel():

@@ -140,9 +140,6 @@ class SQLiteStorage:
             self.turn = turn
             return turn
 
-    def idle(self) -> None:
-        pass
-
     def close(self) -> None:
         with self.lock:
             if self._connection is not None:

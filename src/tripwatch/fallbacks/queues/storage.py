@@ -69,8 +69,5 @@ class Storage(Protocol):
     def cursor(self, state: str) -> Cursor:
         """Does no I/O, and may be called from any thread."""
 
-    def idle(self) -> None:
-        """Called about once a second while there is nothing to do."""
-
     def close(self) -> None:
         """Let go of connections. A later use makes new ones."""
