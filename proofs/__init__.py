@@ -1,0 +1,1 @@
+"""Commands that try to prove the breaker wrong. Run each as `python -m proofs.NAME`."""

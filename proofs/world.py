@@ -1,0 +1,270 @@
+"""A real machine among a few callers: the steps that can happen next, and what must hold.
+
+The world keeps its own record of who was admitted when, so no check trusts the machine's.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tripwatch.core import machine
+from tripwatch.core.backoff import Backoff
+from tripwatch.core.machine import HUNG_PROBE_INTERVAL, News
+from tripwatch.core.phases import Change, Closed, Forced, HalfOpen, Open, Ticket
+from tripwatch.core.policy import Policy
+from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, Mode, State
+
+TICK = HUNG_PROBE_INTERVAL / 2
+"""Time moves in these. No policy may tell a call aged two ticks from an older one."""
+TICKS_TO_RECOVER = 12
+
+Step = tuple[Any, ...]
+"""The name of a method of `World`, and its arguments."""
+
+OUTSIDE_STEPS: list[Step] = [
+    ("tick",),
+    ("look",),
+    ("reset",),
+    ("fork",),
+    *(("force", state, duration) for state in (OPEN, CLOSED) for duration in (None, TICK)),
+    ("fleet_opens", TICK, 0.0),
+    ("fleet_opens", 0.0, TICK),
+    ("fleet_closes",),
+]
+
+
+class Violation(Exception):
+    """An invariant is broken."""
+
+
+def require(holds: object, invariant: str) -> None:
+    if not holds:
+        raise Violation(invariant)
+
+
+class Scenario(NamedTuple):
+    name: str
+    callers: int
+    policies: tuple[Policy, ...]
+    """The machine starts with the first, and may be reconfigured to any at any time."""
+
+
+@dataclass
+class Caller:
+    ticket: Ticket
+    counts: bool
+    """Admitted since the last change, and not yet held against the circuit."""
+    probing: bool
+    """An unanswered probe of this outage."""
+    may_be_overdue: bool
+    streaming: bool = False
+
+
+class World:
+    def __init__(self, policy: Policy) -> None:
+        self.now = 0.0
+        self.callers: list[Caller] = []
+        self.state = CLOSED
+        self.passed = 0
+        self.machine = machine.Machine("explored", policy, self.now, self.hear, print)
+
+    def steps(self, scenario: Scenario) -> list[Step]:
+        steps = OUTSIDE_STEPS.copy()
+        if len(self.callers) < scenario.callers:
+            steps.append(("call",))
+        for index, caller in enumerate(self.callers):
+            steps += [(result, index) for result in ("succeed", "fail", "ignore")]
+            if not caller.streaming:
+                steps.append(("deliver", index))
+        others = (policy for policy in scenario.policies if policy != self.machine.policy)
+        return steps + [("reconfigure", policy) for policy in others]
+
+    def take(self, step: Step) -> None:
+        getattr(self, step[0])(*step[1:])
+        require(self.state is self.machine.phase.state, "every change is announced")
+        waiting = {caller.ticket for caller in self.callers if not caller.streaming}
+        require(all(map(waiting.issuperset, self._held())), "an answered call holds nothing")
+        # Callers are interchangeable, so worlds that differ only in their order are one.
+        self.callers.sort(key=self._describe)
+
+    def hear(self, change: Change) -> None:
+        event = change.event
+        require(event.old is self.state, "changes are announced in order")
+        if event.reason.endswith(("probe passed", "probes passed")):
+            require(self.passed >= self.machine.policy.probes, "closing takes enough probes")
+        self.state, self.passed = event.new, 0
+        for caller in self.callers:
+            caller.counts = caller.may_be_overdue = False
+            caller.probing &= event.new is not CLOSED and event.mode is not Mode.FORCED
+
+    # Time
+
+    def tick(self) -> None:
+        self.now += TICK
+
+    def look(self) -> None:
+        for caller in self.callers:
+            if caller.may_be_overdue and self.machine.is_slow(caller.ticket, self.now):
+                caller.counts = caller.may_be_overdue = False
+        self.machine.advance(self.now)
+
+    # Calls
+
+    def call(self) -> bool:
+        ticket = Ticket()
+        ticket.started, ticket.phase, ticket.first_item_after = self.now, None, None
+        unwatched = self.machine.unwatched
+        before = unwatched and self._circuit()
+        self.look()
+        admitted = self.machine.admit(ticket, self.now) is None
+        if unwatched:
+            idle = ticket.phase is unwatched and not self.machine.watched
+            require(idle and before == self._circuit(), "a skipped admission does nothing")
+        if not admitted:
+            return False
+        require(self.state is not OPEN, "an open circuit admits nothing")
+        if self.state is HALF_OPEN:
+            self._check_room_for_a_probe()
+        counts = self.machine.mode is not Mode.FORCED
+        timed = counts and self.machine.policy.slow_after is not None
+        self.callers.append(Caller(ticket, counts, self.state is HALF_OPEN, timed))
+        return True
+
+    def _check_room_for_a_probe(self) -> None:
+        policy = self.machine.policy
+        ages = [(self.now - c.ticket.started, c.counts) for c in self.callers if c.probing]
+        holding = sum(counts and age < policy.probe_timeout for age, counts in ages)
+        require(self.passed + holding < policy.probes, "probes stay within their limit")
+        if len(ages) >= 2 * policy.probes:
+            require(min(ages)[0] >= HUNG_PROBE_INTERVAL, "hung probes do not pile up")
+
+    def succeed(self, index: int) -> None:
+        if self.machine.is_slow(self.callers[index].ticket, self.now):
+            return self.fail(index)
+        caller, at_rest, was = self.callers.pop(index), self.machine.at_rest, self.state
+        self.passed += caller.counts and caller.probing
+        unmoved = self._settle(caller, self.machine.succeeded, self.now)
+        require(unmoved or not at_rest, "a skipped success does nothing")
+        return require(self.state in (was, CLOSED), "a success never opens a circuit")
+
+    def fail(self, index: int) -> None:
+        caller, was = self.callers.pop(index), self.state
+        self._settle(caller, self.machine.failed, self.now, "Boom")
+        if caller.counts and was is HALF_OPEN:
+            require(self.state is OPEN, "a failed probe reopens the circuit")
+
+    def ignore(self, index: int) -> None:
+        unmoved = self._settle(self.callers.pop(index), self.machine.released)
+        require(unmoved, "an ignored call moves nothing")
+
+    def deliver(self, index: int) -> None:
+        caller = self.callers[index]
+        late = self.machine.is_slow(caller.ticket, self.now)
+        self.passed += caller.counts and caller.probing and not late
+        self._settle(caller, self.machine.delivered, self.now)
+        caller.counts &= not late
+        caller.streaming, caller.probing, caller.may_be_overdue = True, False, False
+
+    def _settle(self, caller: Caller, tell: Any, *arguments: object) -> bool:
+        """Tell the machine, and say whether the circuit and the other calls are as they were."""
+        counted, phase = caller.counts, self.machine.phase
+        before = self._circuit(), [held - {caller.ticket} for held in self._held()]
+        tell(caller.ticket, *arguments)
+        unmoved = phase is self.machine.phase and before == (self._circuit(), self._held())
+        require(counted or unmoved, "a stale result moves nothing")
+        return unmoved
+
+    # Operators, the fleet and the operating system
+
+    def force(self, state: State, duration: float | None) -> None:
+        self.look()
+        # The fleet's orders always expire.
+        self.machine.force(self.now, state, duration, "", News() if duration else None)
+
+    def reset(self) -> None:
+        self.look()
+        self.machine.close(self.now, "reset")
+        for caller in self.callers:
+            caller.counts = False
+
+    def fleet_opens(self, wait: float, standby: float) -> None:
+        self.look()
+        phase = self.machine.phase
+        self.machine.hold_open(self.now, wait, "down elsewhere", News(), standby)
+        stands = self.machine.phase is phase if type(phase) is Forced else self.state is OPEN
+        require(stands, "news of an outage opens any circuit that is not forced")
+
+    def fleet_closes(self) -> None:
+        self.look()
+        if isinstance(self.machine.phase, Open | HalfOpen):
+            self.machine.close(self.now, "up elsewhere", news=News(), gently=True)
+
+    def reconfigure(self, policy: Policy) -> None:
+        self.look()
+        self.machine.reconfigure(self.now, policy)
+        for caller in self.callers:
+            caller.may_be_overdue &= policy.slow_after is not None
+
+    def fork(self) -> None:
+        self.machine.forget_calls()
+        self.callers.clear()
+
+    def recover(self) -> int:
+        """The ticks until the circuit is closed for good, if every new call succeeds.
+
+        Calls under way never answer. Their answers are steps, so they are explored too.
+        """
+        if isinstance(phase := self.machine.phase, Forced) and phase.until is None:
+            self.reset()
+        for ticks in range(TICKS_TO_RECOVER):
+            for _ in range(self.machine.policy.probes):
+                if self.call():
+                    self.succeed(-1)
+            phase = self.machine.phase
+            if isinstance(phase, Closed) and not phase.ramp and not self.machine.watched:
+                return ticks
+            self.tick()
+        raise Violation("a healthy dependency leads back to closed")
+
+    # Telling worlds apart. Times are relative and capped, so there are finitely many.
+
+    def fingerprint(self) -> Hashable:
+        return self._circuit(), self.state, self.passed, *map(self._describe, self.callers)
+
+    def _circuit(self) -> tuple[object, ...]:
+        real, now = self.machine, self.now
+        phase, policy = real.phase, real.policy
+        # One failed round takes the explored backoff to its limit.
+        backoff = policy.open_for if isinstance(policy.open_for, Backoff) else None
+        own: Hashable
+        match phase:
+            case Closed():
+                ramp = phase.ramp and (round(phase.ramp.credit, 6), now > phase.ramp.start)
+                closed_for = now - phase.since
+                relapse = backoff and phase.after_outage and closed_for <= 2 * backoff.limit
+                own = phase.counter.pressure(now), ramp, closed_for if relapse else None
+            case Open():
+                own = max(0, phase.until + phase.standby - now)
+            case HalfOpen():
+                own = phase.passed
+            case Forced():
+                own = phase.state, phase.until and max(0, phase.until - now)
+        rounds = backoff and min(real.failed_rounds, 1)
+        return type(phase), own, policy, rounds, real.at_rest, real.unwatched is phase
+
+    def _held(self) -> list[set[Ticket]]:
+        phase = self.machine.phase
+        return [
+            set(self.machine.watched),
+            set(phase.places if type(phase) is HalfOpen else ()),
+            set(() if isinstance(phase, Closed) else phase.outage.probes),
+        ]
+
+    def _describe(self, caller: Caller) -> tuple[float, ...]:
+        ticket = caller.ticket
+        current = ticket.phase is self.machine.phase
+        # A stale call's age could only turn its success into a failure, which is explored anyway.
+        timed = current or caller.counts or caller.probing or caller.may_be_overdue
+        waited = min(self.machine.waited(ticket, self.now), 2 * TICK) if timed else 0
+        record = caller.counts, caller.probing, caller.may_be_overdue, caller.streaming
+        return waited, current, *record, *(ticket in held for held in self._held())

@@ -1,0 +1,57 @@
+import inspect
+import random
+
+import pytest
+
+from proofs.explore import explore, scenarios
+from proofs.world import Violation, World
+from tripwatch.core import machine
+
+QUICK = {scenario.name: scenario for scenario in scenarios(callers=3)}
+
+
+@pytest.mark.parametrize("scenario", QUICK.values(), ids=QUICK)
+def test_every_reachable_state_keeps_the_invariants(scenario):
+    graph = explore(scenario)
+    assert {circuit[0].__name__ for circuit, *_ in graph.numbers} == {
+        "Closed",
+        "Open",
+        "HalfOpen",
+        "Forced",
+    }
+
+    # The search merges worlds with one fingerprint. If that hid something that matters, a long
+    # walk, which merges nothing, would leave the graph.
+    choices, world, number = random.Random(0), World(scenario.policies[0]), 0
+    for _ in range(5000):
+        steps = world.steps(scenario)
+        weights = [1 if step[0] in ("force", "reset", "fork") else 8 for step in steps]
+        [index] = choices.choices(range(len(steps)), weights)
+        world.take(steps[index])
+        number = graph.successors[number][index]
+        assert graph.numbers[world.fingerprint()] == number
+
+
+@pytest.mark.parametrize(
+    ("method", "line", "broken", "invariant"),
+    [
+        ("succeeded", "phase is not self.phase", "False", "a stale result moves nothing"),
+        ("delivered", "ticket.phase is self.phase", "True", "closing takes enough probes"),
+        ("_count_against", "phase is not self.phase", "False", "a stale result moves nothing"),
+        ("_has_place", "while phase.places", "while False", "a healthy dependency leads back"),
+        ("_has_place", ">= HUNG_PROBE_INTERVAL", "< 0", "a healthy dependency leads back"),
+        ("_has_place", ">= HUNG_PROBE_INTERVAL", ">= 0", "hung probes do not pile up"),
+        ("_has_place", ">= policy.probes", "> policy.probes", "probes stay within their limit"),
+        ("released", "phase.places.pop(ticket, None)", "pass", "an answered call holds nothing"),
+    ],
+)
+def test_the_search_fails_when_a_safeguard_is_removed_from_the_source(
+    method, line, broken, invariant, monkeypatch
+):
+    source = inspect.getsource(getattr(machine.Machine, method))
+    assert source.count(line) == 1
+    scope = dict(vars(machine))
+    exec(f"class Broken:\n{source.replace(line, broken)}", scope)
+    monkeypatch.setattr(machine.Machine, method, getattr(scope["Broken"], method))
+    with pytest.raises(Violation, match=invariant):
+        explore(QUICK["one probe"])

@@ -1,0 +1,33 @@
+import pytest
+
+from tripwatch.core.pace import Pace
+
+
+def pace_after(*durations):
+    pace = Pace()
+    for took in durations:
+        pace.succeeded(0, took)
+    return pace
+
+
+def test_the_usual_call_is_assumed_until_there_are_ten():
+    assert pace_after(*range(1, 10)).usual == 0.2
+    assert pace_after(*range(1, 11)).usual == 5.5
+
+
+def test_each_later_call_moves_the_average_a_tenth_of_the_way():
+    assert pace_after(*[1] * 30, 11).usual == pytest.approx(2)
+
+
+def test_with_slow_after_only_a_call_that_ran_past_it_was_hung():
+    assert [Pace().was_hung(5, now, 2) for now in (7, 7.5)] == [False, True]
+
+
+def test_otherwise_it_must_have_run_twice_the_usual_call_and_50_ms():
+    assert [pace_after(*[1] * 10).was_hung(5, now, None) for now in (6.5, 7)] == [False, True]
+    assert [pace_after(*[0] * 10).was_hung(0, now, None) for now in (0.04, 0.05)] == [False, True]
+    assert Pace().was_hung(-5, -4, None)
+
+
+def test_a_success_meanwhile_shows_that_the_dependency_was_not_hung():
+    assert not pace_after(0.1).was_hung(-1, 60, None)
