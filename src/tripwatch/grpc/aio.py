@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import grpc
 
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, follow
+from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse, follow
 from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
 from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError, recast
 from tripwatch.grpc.router import Breakers, Router, Rules
@@ -35,7 +35,7 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
         except BaseException as error:
             attempt.raised(error)
             raise
-        return ResponseStream(rpc, attempt) if streams else rpc
+        return (ResponseStream if streams else SingleResponse)(rpc, attempt)
 
     return intercept
 

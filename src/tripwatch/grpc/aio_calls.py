@@ -12,8 +12,10 @@ from tripwatch.grpc.attempt import Attempt
 from tripwatch.grpc.errors import no_first_message
 
 _OK = grpc.StatusCode.OK
+# What gRPC says when the server finishes while the client still writes. The true status replaces
+# it with no callback, and only once all messages are read, so we look again for a few seconds.
 _WRITE_FAILED = "Internal error from Core"
-_TRUE_STATUS_WAIT = 5.0
+_LONGEST_PAUSE = 3.0
 
 _judges: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
 
@@ -34,12 +36,20 @@ def _pass_on_cancellation(rpc: Any, interceptors: asyncio.Task[Any]) -> None:
         rpc.cancel()
 
 
-def _judge_finished(attempt: Attempt, streams: bool, rpc: Any) -> None:
+def _judge_finished(attempt: Attempt, streams: bool, rpc: Any, pause: float = 0.001) -> None:
     try:
-        if isinstance(rpc, FailedCall):
+        if type(rpc) is FailedCall:
             attempt.raised(rpc.error)
         elif (code := _now(rpc.code())) is not _OK:
-            _judge_error(attempt, rpc, code)
+            details = _now(rpc.details())
+            if code is not grpc.StatusCode.INTERNAL or details != _WRITE_FAILED:
+                metadata = _now(rpc.initial_metadata()), _now(rpc.trailing_metadata())
+                attempt.raised(aio.AioRpcError(code, *metadata, details))
+            elif pause > _LONGEST_PAUSE:
+                attempt.unanswered()
+            else:
+                again = partial(_judge_finished, attempt, streams, rpc, 2 * pause)
+                asyncio.get_running_loop().call_later(pause, again)
         elif streams or attempt.call.gate.settings.failure_if is None:
             attempt.succeeded()
         else:
@@ -49,17 +59,6 @@ def _judge_finished(attempt: Attempt, streams: bool, rpc: Any) -> None:
     except Exception as fault:  # Let out, it would replace the caller's result.
         attempt.call.gate.faults("reading a gRPC status", fault)
         attempt.raised(fault)
-
-
-def _judge_error(attempt: Attempt, rpc: Any, code: grpc.StatusCode) -> None:
-    details = _now(rpc.details())
-    if code is grpc.StatusCode.INTERNAL and details == _WRITE_FAILED:
-        # The server finished while the client still wrote. Its true status calls us again, unless
-        # unread messages stand in the way.
-        asyncio.get_running_loop().call_later(_TRUE_STATUS_WAIT, attempt.unanswered)
-    else:
-        metadata = _now(rpc.initial_metadata()), _now(rpc.trailing_metadata())
-        attempt.raised(aio.AioRpcError(code, *metadata, details))
 
 
 async def _judge_response(attempt: Attempt, rpc: Any) -> None:
@@ -79,18 +78,52 @@ def _now(getter: Coroutine[Any, Any, Any]) -> Any:
     raise RuntimeError("a finished gRPC call did not have its status ready")
 
 
-@aio.UnaryStreamCall.register
-@aio.StreamStreamCall.register
-class ResponseStream:
-    """Passes everything on, and watches for the first message."""
+class _StandIn:
+    """Passes everything on."""
 
     def __init__(self, rpc: Any, attempt: Attempt) -> None:
         self._rpc, self._attempt = rpc, attempt
-        self._messages: AsyncIterator[Any]
-        self._unread = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_rpc"), name)
+
+    def _note(self, error: Exception) -> None:
+        # A call that could not be sent, say for bad metadata, never gets a status or calls back.
+        if not isinstance(error, grpc.RpcError):
+            self._attempt.raised(error)
+
+
+@aio.UnaryUnaryCall.register
+@aio.StreamUnaryCall.register
+class SingleResponse(_StandIn):
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from self._rpc.__await__())
+        except Exception as error:
+            self._note(error)
+            raise
+
+    # The channel calls these on every call, and `__getattr__` is slow.
+    def done(self) -> Any:
+        return self._rpc.done()
+
+    def cancel(self) -> Any:
+        return self._rpc.cancel()
+
+    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+        self._rpc.add_done_callback(callback)
+
+
+class ResponseStream(_StandIn):
+    """Watches for the first message."""
+
+    _messages: AsyncIterator[Any]
+    _unread = True
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        # Under an outer interceptor that wraps the messages, `write` demands gRPC's own class.
+        return self._rpc.__class__
 
     def __aiter__(self) -> Self:
         self._messages = aiter(self._rpc)
@@ -116,6 +149,9 @@ class ResponseStream:
             if self._rpc is rpc or (task and task.cancelling()):
                 raise
             raise self._rpc.error from None
+        except Exception as error:
+            self._note(error)
+            raise
         finally:
             if timer:
                 timer.cancel()
@@ -147,8 +183,6 @@ def _getter(name: str) -> Callable[["FailedCall"], Awaitable[Any]]:
 @aio.StreamStreamCall.register
 class FailedCall:
     """A call of any shape that has already ended with `error`."""
-
-    _done_writing_flag = True  # gRPC reads it of whatever an interceptor returns.
 
     def __init__(self, error: Any) -> None:
         self.error = error
