@@ -1,8 +1,10 @@
 import asyncio
 import gc
 import threading
+from contextvars import ContextVar
 
 import pytest
+from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.trace import get_current_span
 
 from tests.contract import call_logs, call_spans
@@ -213,3 +215,27 @@ def test_the_collector_may_finalise_a_generator_under_the_lock(make_breaker):
         assert counts(breaker) == {"ignored": 1, "failure": 1}
     finally:
         gc.enable()
+
+
+def test_a_generator_finalised_by_the_collector_changes_no_context_variable(make_breaker, signals):
+    """The collector can interrupt `ContextVar.set`, and another set then crashes Python 3.11."""
+    touched, seen = ContextVar("touched", default=False), []
+
+    class Touching(SpanProcessor):
+        def on_end(self, span):
+            touched.set(True)
+
+    @make_breaker()
+    def rows():
+        try:
+            yield 1
+        finally:
+            seen.append(get_current_span())
+
+    signals.tracer_provider.add_span_processor(Touching())
+    cycle = [rows()]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    assert (seen, touched.get(), len(call_spans(signals))) == ([get_current_span()], False, 1)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from opentelemetry.context import Context, attach, detach, get_current
 
+from tripwatch._collector import collecting, is_finalising
 from tripwatch.breaker.classify import is_rejection
 from tripwatch.core.phases import HalfOpen
 from tripwatch.core.states import FAILURE, IGNORED, SLOW, SUCCESS, TIMEOUT, Outcome
@@ -35,13 +36,15 @@ class Call(Reported):
     def enter(self) -> Scope | None:
         """Make this the current call, while guarded code runs. Pass the result to `leave`."""
         is_probe = type(self.phase) is HalfOpen
-        if self.context is None and not is_probe:
+        if (self.context is None and not is_probe) or (collecting and is_finalising()):
             return None
         probes = running_probes.get()
         mark = running_probes.set((*probes, self) if is_probe else probes)
         return mark, None if self.context is None else attach(self.context)
 
     def leave(self, scope: Scope, *, resumable: bool = False) -> None:
+        if collecting and is_finalising():
+            return
         mark, token = scope
         try:
             running_probes.reset(mark)

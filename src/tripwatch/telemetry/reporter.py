@@ -1,9 +1,8 @@
 """Turning one breaker's calls and state changes into spans, durations and log records."""
 
-import gc
 import logging
-import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,6 +17,7 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
+from tripwatch._collector import collecting, is_finalising
 from tripwatch._fork import SharedLock
 from tripwatch.core import checks
 from tripwatch.core.phases import Change, Closed, Outage, Phase, Ticket
@@ -126,11 +126,13 @@ class Reporter:
         error_type: str | None = None,
         error: BaseException | None = None,
         attributes: Fields | None = None,
+        is_litter: bool = False,
     ) -> None:
+        if collecting and not is_litter and is_finalising():
+            ending = call, outcome, duration, error_type, error, attributes
+            return copy_context().run(self.call_ended, *ending, is_litter=True)
         outlets = self.outlets
-        # The collector may have interrupted the SDK while it holds the histogram's lock, and
-        # how long an abandoned call lay about says nothing.
-        is_litter = _collector_thread is not None and _collector_thread == threading.get_ident()
+        # Litter skips the histogram's lock. How long it lay about says nothing anyway.
         if outcome is not REJECTED and outlets.config.durations and not is_litter:
             try:
                 labels = self.series.duration_labels(outcome, error_type)
@@ -159,6 +161,7 @@ class Reporter:
                 write(logger, level, names.CALL_EVENT, fields | trace_ids(span))
         except Exception as fault:
             self.faults("logging", fault)
+        return None
 
     def _fields(self, call: Reported) -> dict[str, Any]:
         fields = {**self.own_fields, names.STATE: str(call.state)}
@@ -269,16 +272,3 @@ def trace_ids(span: Span | None) -> dict[str, str]:
 
 def _link_to(target: object) -> list[Link] | None:
     return [Link(target)] if isinstance(target, SpanContext) and target.is_valid else None
-
-
-_collector_thread: int | None = None
-
-
-def _track_collector(
-    phase: str, info: object, ident: Callable[[], int] = threading.get_ident
-) -> None:
-    global _collector_thread
-    _collector_thread = ident() if phase == "start" else None
-
-
-gc.callbacks.append(_track_collector)
