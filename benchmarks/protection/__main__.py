@@ -10,7 +10,7 @@ parser = argparse.ArgumentParser(description="How well the defaults protect, bes
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
 parser.add_argument("--seed", type=int, default=1000, help="the defaults were tuned on 0 to 59")
 parser.add_argument("--rates", type=float, nargs="+", default=(1, 20, 200), help="calls a second")
-parser.add_argument("--plot", metavar="FILE", help="draw one outage into this file")
+parser.add_argument("--plot", metavar="FILE", help="only draw one outage, into this file")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS):
     parser.error(f"there is no part {unknown.pop()!r}; give any of {', '.join(PARTS)}")
@@ -18,6 +18,7 @@ if unknown := set(arguments.parts) - set(PARTS):
 logging.disable(logging.WARNING)
 if arguments.plot:
     plot.draw(arguments.plot, arguments.seed)
+    raise SystemExit
 reports = {
     "harm": lambda seed: harm.report(seed, cases_at(arguments.rates)),
     "limits": limits.report,
