@@ -80,6 +80,14 @@ def test_reconfigure_reaches_functions_that_are_already_decorated(make_breaker, 
     assert (breaker.state, counts(breaker)) == ("open", {"success": 1, "slow": 1})
 
 
+def test_switching_slow_after_on_catches_calls_that_already_hang(make_breaker, clock):
+    breaker = make_breaker()
+    hung = [breaker.admit() for _ in range(3)]
+    clock.advance(100)
+    breaker.reconfigure(slow_after=1)
+    assert (breaker.state, breaker.snapshot().active) == ("open", len(hung))
+
+
 @pytest.mark.parametrize("name", ["", " ", "a\nb", "\x1b[31mred", "a\u202eb", "\ud800", "x" * 201])
 def test_a_name_that_could_steer_a_log_or_terminal_is_refused(name):
     with pytest.raises(ValueError, match="name=") as refusal:

@@ -152,7 +152,7 @@ class CircuitBreaker:
         with gate.up_to_date() as now:
             gate.settings = check_settings(gate.settings, options)
             gate.outbox.listener = gate.settings.on_state_change
-            gate.machine.reconfigure(now, gate.settings)
+            gate.machine.reconfigure(now, gate.settings, gate.in_flight.copy())
 
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self._gate.machine.phase.state}>"

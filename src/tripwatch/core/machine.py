@@ -10,13 +10,13 @@ Invariants:
 
 1. A result moves only the phase that admitted it, and does so once.
 2. A success never opens a circuit.
-3. In half-open, probes that passed or hold a place are at most `probes`.
-4. No place is held for ever, so a healthy dependency always leads back to closed.
+3. A probe is admitted only while those that passed or hold a place are fewer than `probes`.
+4. No place is held past `probe_timeout`, so a healthy dependency always leads back to closed.
 5. Each change replaces `phase` and is announced once, in order.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tripwatch.core.backoff import Backoff
@@ -228,6 +228,7 @@ class Machine:
         reason: str,
         news: News | None = None,
     ) -> None:
+        self.failed_rounds = 0
         until = None if duration is None else now + duration
         words = f"forced {state}: {reason}" if reason else f"forced {state}"
         self._move(Forced(state, Outage(words, now), until), now, words, news=news)
@@ -260,11 +261,15 @@ class Machine:
             self._note_trip(phase, now)
             self._move(Open(Outage(reason, now), now + wait, standby), now, reason, news=news)
 
-    def reconfigure(self, now: float, policy: Policy) -> None:
+    def reconfigure(self, now: float, policy: Policy, under_way: Iterable[Ticket] = ()) -> None:
         old, self.policy = self.policy, policy
         phase = self.phase
         if policy.slow_after is None:
             self.watched.clear()
+        elif old.slow_after is None:
+            for ticket in sorted(under_way, key=lambda ticket: ticket.started):
+                if ticket.phase is phase and ticket.first_item_after is None:
+                    self.watched[ticket] = None
         if isinstance(phase, Closed):
             if policy.trip != old.trip:
                 phase.counter = policy.trip.start(now, self.on_fault)
