@@ -4,6 +4,7 @@
 """
 
 import json
+import logging
 import math
 import random
 import subprocess
@@ -111,6 +112,7 @@ class Service:
 
 
 if __name__ == "__main__":
+    logging.getLogger("tripwatch").setLevel(logging.ERROR)
     service = Service(*json.loads(sys.argv[1]))
     for line in sys.stdin:
         command, *arguments = json.loads(line)

@@ -39,11 +39,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _duration(text: str) -> float:
-    value: object = text
-    with suppress(ValueError):
-        value = float(text)
     try:
-        return max(0.001, read_duration("--for", value))
+        return max(0.001, read_duration("--for", text))
     except ValueError as error:
         raise argparse.ArgumentTypeError(error) from None
 

@@ -5,13 +5,16 @@ import re
 from tripwatch.core import checks
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-_PART = r"([0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})\s*(ms|s|m|h|d)\s*"
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12}"
+_PART = rf"({_NUMBER})\s*(ms|s|m|h|d)\s*"
 _WANTED = 'seconds above 0, or a number with ms, s, m, h or d, such as "500ms" or "10m"'
 
 
 def read_duration(option: str, value: object) -> float:
     seconds = value
-    if isinstance(value, str) and re.fullmatch(rf"\s*(?:{_PART}){{1,5}}", value):
+    if isinstance(value, str) and re.fullmatch(_NUMBER, value):
+        seconds = float(value)
+    elif isinstance(value, str) and re.fullmatch(rf"\s*(?:{_PART}){{1,5}}", value):
         parts = re.findall(_PART, value)
         seconds = round(sum(float(number) * _UNITS[unit] for number, unit in parts), 9)
     try:

@@ -83,12 +83,19 @@ def _parse(path: Path) -> dict[str, Any]:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(
-            f"it is not TOML: {error}; write key = value, with straight quotes around a duration "
-            'or an odd name, as in timeout = "2s"'
+            f"it is not TOML: {error}{_quote_line(text, str(error))}; write key = value with plain "
+            'spaces, and straight quotes around a duration or an odd name, as in timeout = "2s"'
         ) from None
     if "\N{REPLACEMENT CHARACTER}" in repr(document):
         raise ValueError("a name or a value is not Unicode text; save the file as UTF-8")
     return document
+
+
+def _quote_line(text: str, error: str) -> str:
+    """With escapes, so that a no-break space or a curly quote can be seen."""
+    found = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(found[1]) - 1 if found else -1]
+    return f" in {line.strip()[:80]!a}"
 
 
 def _read_table(table: object) -> Options:

@@ -1,0 +1,202 @@
+"""What sharing through Redis gains and costs, with real processes and a real redis-server.
+
+python -m benchmarks.fleet [spread] [outage] [mishaps] [overhead] [traffic]
+"""
+
+import logging
+import random
+import statistics
+import sys
+import time
+
+from benchmarks.table import print_table
+from benchmarks.timing import cpu_times, repeat
+from tests.fleet.member import members
+from tests.redis_server import RedisServer
+from tests.support import eventually
+from tripwatch import CircuitBreaker
+from tripwatch.fleet import RedisStore
+from tripwatch.fleet.control import give_order, read_circuits
+from tripwatch.fleet.server import Server
+
+HOSTS = "aabbccdd"
+OUTAGE = 60
+
+
+def first_change(member, name, state, since):
+    log = member.ask("read", "log")
+    return next((at for at, *what, _, _ in log if what == [name, state] and at > since), None)
+
+
+def when_each_became(group, name, state, since, pause=0.4):
+    time.sleep(pause)  # Asking would take the processor from those being timed.
+    return [eventually(lambda each=each: first_change(each, name, state, since)) for each in group]
+
+
+def spread(redis, rounds=20):
+    trips, orders = [], []
+    server = Server(redis.url, "default")
+    with members(redis.url, HOSTS, open_for=600) as group:
+        eventually(lambda: [each.processes for each in read_circuits(server)] == [{"closed": 8}])
+        for _ in range(rounds):
+            since, voters = time.monotonic(), [group[0], group[2]]
+            for voter in voters:
+                voter.ask("break_down")
+            opened = when_each_became(group, "api", "open", since)
+            trips.append(max(opened) - max(opened[0], opened[2]))
+            for voter in voters:
+                voter.ask("recover")
+            since = time.monotonic()
+            give_order(server, "api", "close", 600, "", "benchmark")
+            orders.append(max(when_each_became(group, "api", "closed", since)) - since)
+            give_order(server, "api", "reset", None, "", "benchmark")
+            time.sleep(0.3)
+    print_table(
+        f"Time to reach all 8 processes, in ms, over {rounds} rounds",
+        ["news", "median", "worst"],
+        [
+            [name, statistics.median(times) * 1e3, max(times) * 1e3]
+            for name, times in (("a quorum's trip", trips), ("an override", orders))
+        ],
+    )
+
+
+def outage(redis, circuits=20):
+    """Each circuit is a trial of its own, and both kinds of fleet meet the same outages."""
+    names, rows = [f"api{number}" for number in range(circuits)], []
+    for rate in (100, 20, 2):
+        with (
+            members(None, HOSTS, names=names, rate=rate) as alone,
+            members(redis.url, HOSTS, names=names, rate=rate, namespace=f"at{rate}") as shared,
+        ):
+            starts = {name: time.monotonic() + random.uniform(3, 6) for name in names}
+            for member in alone + shared:
+                for name, start in starts.items():
+                    member.ask("break_down", name, start, start + OUTAGE)
+            time.sleep(6 + OUTAGE + 6)
+            for kind, group in (("unshared", alone), ("fleet", shared)):
+                wasted = [name for member in group for _, name in member.ask("read", "wasted")]
+                delays = [
+                    [at - end for at in when_each_became(group, name, "closed", end, pause=0)]
+                    for name, end in ((name, start + OUTAGE) for name, start in starts.items())
+                ]
+                calls = [len(wasted) / circuits, max(map(wasted.count, names))]
+                mean, last = statistics.mean(map(statistics.mean, delays)), list(map(max, delays))
+                rows.append([rate, kind, *calls, mean, statistics.mean(last), max(last)])
+    print_table(
+        f"A {OUTAGE} s outage with 8 processes and default settings, over {circuits} trials",
+        [
+            "calls/s a process",
+            "breakers",
+            "calls sent to it",
+            "at worst",
+            "a process recovers, s",
+            "all recover, s",
+            "at worst",
+        ],
+        rows,
+    )
+
+
+def p99s(breakers, seconds):
+    """Each breaker's 99th percentile and worst call, by the wall clock, in microseconds."""
+    times, end = [[] for _ in breakers], time.monotonic() + seconds
+    while time.monotonic() < end:
+        for breaker, took in zip(breakers, times, strict=True):
+            for _ in range(200):
+                started = time.perf_counter()
+                breaker.call(int)
+                took.append(time.perf_counter() - started)
+    return [(sorted(took)[len(took) * 99 // 100] * 1e6, max(took) * 1e6) for took in times]
+
+
+def mishaps(redis, rounds=5):
+    """A failed call would end the benchmark. Rounds are interleaved, and the median is given."""
+    troubles = {
+        "healthy": (int, int),
+        "emptied": (redis.empty, int),
+        "filled with garbage": (redis.fill_with_garbage, int),
+        "paused": (redis.pause, redis.resume),
+        "killed": (redis.kill, redis.restart),
+    }
+    results = {name: [] for name in troubles}
+    with RedisStore(redis.url) as store:
+        breakers = [CircuitBreaker("shared", store=store), CircuitBreaker("alone")]
+        for _ in range(rounds):
+            for name, (cause, cure) in troubles.items():
+                eventually(lambda: store.connected)
+                cause()
+                results[name].append(p99s(breakers, 3.5))
+                cure()
+    rows = [
+        [
+            name,
+            statistics.median(shared[0] for shared, _ in samples),
+            statistics.median(shared[0] / alone[0] for shared, alone in samples),
+            max(shared[1] for shared, _ in samples) / 1e3,
+            max(alone[1] for _, alone in samples) / 1e3,
+        ]
+        for name, samples in results.items()
+    ]
+    header = ["Redis", "p99, µs", "over p99 with no store", "worst, ms", "worst with no store, ms"]
+    print_table("A call while Redis is in trouble", header, rows)
+
+
+def overhead(redis):
+    rows = []
+    with RedisStore(redis.url) as store:
+        for label, options in (("default", {}), ("telemetry=None", {"telemetry": None})):
+            breakers = {
+                "alone": CircuitBreaker("alone", **options),
+                "shared": CircuitBreaker("shared", store=store, **options),
+            }
+            batches = {name: repeat(each(int)) for name, each in breakers.items()}
+            took = cpu_times(batches, times=20_000, rounds=41)
+            rows.append([label, *took.values(), took["shared"] / took["alone"]])
+    print_table("A call, in µs of CPU", ["telemetry", "no store", "store", "ratio"], rows)
+
+
+def traffic(redis, seconds=40):
+    """The time covers two of the refreshes that a process makes every 20 s."""
+
+    def totals():
+        info = redis.client.info("all")
+        return [
+            info["cmdstat_evalsha"]["calls"],
+            info["total_net_input_bytes"] + info["total_net_output_bytes"],
+            info["cmdstat_evalsha"]["usec"],
+            (info["used_cpu_sys"] + info["used_cpu_user"]) * 1e6,
+        ]
+
+    rows = []
+    for count, rate, broken in ((10, 2, 0), (10, 200, 0), (100, 2, 0), (100, 50, 0), (10, 20, 1)):
+        redis.restart()
+        names = [f"dependency-{number}" for number in range(count)]
+        with members(redis.url, HOSTS, names=names, rate=rate) as group:
+            for member in group * broken:
+                member.ask("break_down", names[0])
+            time.sleep(3)
+            before = totals()
+            time.sleep(seconds)
+            after = totals()
+            stored = sum(redis.client.memory_usage(key) or 0 for key in redis.client.scan_iter())
+        used = [(late - early) / seconds / 8 for early, late in zip(before, after, strict=True)]
+        rows.append([count, broken, count * rate, *used, stored // 8])
+    header = [
+        "breakers",
+        "open",
+        "calls/s",
+        "requests/s",
+        "bytes/s",
+        "script µs/s",
+        "Redis CPU µs/s",
+    ]
+    print_table("Redis traffic for each of 8 processes", [*header, "bytes stored"], rows)
+
+
+if __name__ == "__main__":
+    logging.getLogger("tripwatch").setLevel(logging.ERROR)
+    parts = {part.__name__: part for part in (spread, outage, mishaps, overhead, traffic)}
+    for chosen in sys.argv[1:] or parts:
+        with RedisServer() as running:
+            parts[chosen](running)

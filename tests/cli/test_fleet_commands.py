@@ -1,0 +1,132 @@
+import getpass
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.fleet.fixtures import all_become
+from tests.redis_server import RedisServer
+from tests.support import eventually, fail
+from tripwatch.cli import main
+
+
+@pytest.fixture
+def run(fleet, monkeypatch, capsys):
+    monkeypatch.setenv("TRIPWATCH_REDIS_URL", fleet.redis.url)
+    monkeypatch.setenv("TRIPWATCH_NAMESPACE", fleet.namespace)
+
+    def run(*arguments, status=0):
+        assert main(arguments) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def rows(table):
+    return [re.split(r"\s{2,}", line.strip()) for line in table.splitlines()]
+
+
+def test_status_shows_what_needs_attention_first(fleet, run):
+    fleet.join_all("a", name="aardvark")
+    sick, _ = fleet.join_all("ab", name="lonely")
+    for breaker in [sick, *fleet.join_all("ab", name="payments")]:
+        fail(breaker, 3)
+    fleet.settle()
+    heading, lonely, payments, quiet = rows(run("status"))
+    assert heading == ["NAME", "STATE", "PROCESSES", "HOSTS", "WHY"]
+    assert lonely == ["lonely", "closed", "1 open, 1 closed", "2", "open only on a"]
+    assert payments[:4] == ["payments", "open", "2 open", "2"]
+    assert re.fullmatch(r"3 consecutive failures, last: \w+; next probe in 1\dm", payments[4])
+    assert quiet == ["aardvark", "closed", "1 closed", "1"]
+
+
+def test_open_close_and_reset_steer_every_process(fleet, run):
+    breakers = fleet.join_all("ab")
+    said = run("open", "api", "--for", "10m", "--reason", "migration")
+    assert said == "api is forced open for 10m, in 2 processes\n"
+    all_become(breakers, "open")
+    assert f"migration (by {getpass.getuser()}@" in breakers[0].snapshot().reason
+    fleet.settle()
+    (circuit,) = json.loads(run("status", "--json"))["circuits"]
+    assert (circuit["state"], circuit["processes"]) == ("open", {"forced_open": 2})
+    assert 540 < circuit["override"]["expires_in"] <= 600
+    assert "forced closed for 1h" in run("close", "api", "--by", "deploy bot")
+    all_become(breakers, "closed")
+    assert breakers[0].snapshot().reason == "forced closed: by deploy bot"
+    run("reset", "api")
+    eventually(lambda: all(each.snapshot().mode == "normal" for each in breakers))
+
+
+def test_names_and_reasons_stay_text(fleet, run):
+    name = "[red]a:{b} *:smile:"
+    (breaker,) = fleet.join_all("a", name=name)
+    run("open", name, "--reason", "[/x] \x1b[2J\n\udcff é")
+    all_become([breaker], "open")
+    (_, row) = rows(run("status"))
+    assert row[0] == name
+    assert row[4].startswith(r"[/x] \x1b[2J\n\udcff é (by ")
+
+
+def test_an_unknown_name_suggests_near_ones_and_changes_nothing(fleet, run):
+    assert "check --redis and --namespace" in run("open", "payments", status=1)
+    fleet.join_all("a", name="payments")
+    fleet.join_all("a", name="hosts/example.com")
+    assert "did you mean 'payments'?" in run("open", "paymnets", status=1)
+    assert "did you mean 'hosts/example.com'?" in run("reset", "hosts", status=1)
+    assert fleet.record("paymnets") == {}
+
+
+def test_options_come_before_variables(fleet, run):
+    fleet.join_all("a")
+    assert "No process" in run("status", "--namespace", "other")
+    assert "No process" in run("status", "--redis", f"{fleet.redis.url}/1")
+    assert "use --redis URL" in run("status", "--redis", "", status=2)
+    assert "namespace=''" in run("open", "api", "--namespace", "", status=2)
+
+
+def test_there_is_no_default_redis(run, monkeypatch):
+    monkeypatch.delenv("TRIPWATCH_REDIS_URL")
+    assert "set TRIPWATCH_REDIS_URL" in run("status", status=2)
+
+
+@pytest.mark.parametrize("duration", ["0", "soon", "nan", "99999d"])
+def test_a_bad_duration_is_explained(run, capsys, duration):
+    with pytest.raises(SystemExit):
+        run("open", "api", "--for", duration)
+    assert 'such as "500ms" or "10m"' in capsys.readouterr().err
+
+
+def test_trouble_with_redis_is_one_line_without_the_password(run):
+    with RedisServer(password="right") as server:
+        url = server.url.replace("right", "hunter2")
+        refused = run("status", "--redis", url, status=1)
+        server.kill()
+        gone = run("open", "api", "--redis", url, status=1)
+    assert "check the user and the password" in refused
+    assert "that the server is up" in gone
+    assert "hunter2" not in refused + gone
+
+
+def test_a_watch_follows_changes_outlasts_redis_and_ends_at_ctrl_c(fleet, run):
+    fleet.join_all("a")
+    # A shell's background job starts with Ctrl-C ignored.
+    code = (
+        "import signal, sys, tripwatch.cli;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "sys.exit(tripwatch.cli.main())"
+    )
+    command = [sys.executable, "-c", code, "status", "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watch:
+        try:
+            watch.stdout.readline()
+            run("open", "api")
+            assert any('"forced_open": 1' in line for line in watch.stdout)
+            fleet.redis.kill()
+            assert any('"error"' in line for line in watch.stdout)
+            watch.send_signal(signal.SIGINT)
+            assert watch.wait(20) == 0
+        finally:
+            watch.kill()
