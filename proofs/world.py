@@ -201,9 +201,10 @@ class World:
 
     def reconfigure(self, policy: Policy) -> None:
         self.look()
-        self.machine.reconfigure(self.now, policy)
+        self.machine.reconfigure(self.now, policy, [caller.ticket for caller in self.callers])
         for caller in self.callers:
-            caller.may_be_overdue &= policy.slow_after is not None
+            waiting = caller.may_be_overdue or (caller.counts and not caller.streaming)
+            caller.may_be_overdue = waiting and policy.slow_after is not None
 
     def fork(self) -> None:
         self.machine.forget_calls()

@@ -83,6 +83,6 @@ class Rig:
         assert self.state == "closed"
         return self
 
-    def reconfigure(self, **options):
+    def reconfigure(self, *under_way, **options):
         self.options |= options
-        self.machine.reconfigure(self.now, Policy(**self.options))
+        self.machine.reconfigure(self.now, Policy(**self.options), under_way)

@@ -89,6 +89,17 @@ def test_results_from_before_a_change_move_nothing():
     assert [change.event.new for change in rig.changes] == ["open", "half_open", "closed"]
 
 
+def test_probes_of_an_earlier_round_move_nothing():
+    rig = Rig(probes=3).ready()
+    late_success, late_failure = rig.start(), rig.start()
+    rig.fail()
+    rig.wait(10).succeed()
+    rig.succeed()
+    rig.succeed(late_success)
+    rig.fail(late_failure)
+    assert rig.state == "half_open"
+
+
 def test_an_unanswered_probe_loses_its_place_but_its_result_still_counts():
     rig = Rig().ready()
     hung = rig.start()

@@ -50,6 +50,14 @@ def test_a_forced_state_expires_to_closed_and_ramps_up_only_from_open(state, sha
     assert (rig.machine.mode, readings(rig)[2]) == ("normal", share)
 
 
+def test_a_forced_state_forgets_the_failed_rounds_before_it():
+    rig = Rig(open_for=DOUBLING)
+    for _ in range(3):
+        rig.ready().fail()
+    rig.machine.force(rig.now, State.OPEN, 5, "")
+    assert rig.wait(5).trip().event.wait == 2
+
+
 def test_a_shadow_circuit_says_so():
     assert Rig(shadow=True).trip().event.mode == "shadow"
 
@@ -140,6 +148,17 @@ def test_calls_stay_watched_until_slow_after_is_removed():
     assert (kept.wait(2).state, removed.wait(9).state) == ("open", "closed")
     assert not removed.machine.watched
     assert removed.machine.unwatched is removed.machine.phase
+
+
+def test_switching_slow_after_on_watches_the_calls_still_waiting_oldest_first():
+    rig = Rig()
+    stale = rig.start()
+    rig.machine.close(rig.now, "reset")
+    rig.deliver(stream := rig.start())
+    older, newer = rig.start(), rig.wait(1).start()
+    rig.reconfigure(newer, stream, stale, older, slow_after=5)
+    assert list(rig.machine.watched) == [older, newer]
+    assert rig.wait(6).state == "open"
 
 
 def test_a_ramp_goes_on_until_ramp_up_is_removed():

@@ -89,7 +89,6 @@ class Call:
     """The spell of the circuit that it may move, if any."""
     probe_of: int | None
     """The outage, while it is an unanswered probe."""
-    timed: bool
     has_place: bool = True
     first_item: float | None = None
 
@@ -130,7 +129,7 @@ class NaiveBreaker:
 
     def look(self):
         for call in self.active:
-            if call.timed and call.first_item is None and self.is_slow(call):
+            if call.first_item is None and self.is_slow(call):
                 self.count_against(call)
         if self.until is None or self.clock() < self.until:
             return
@@ -183,8 +182,7 @@ class NaiveBreaker:
         if counts:
             self.events.append(Event(self.clock(), "admission"))
         probe_of = self.outage if counts and self.state == "half_open" else None
-        timed = self.options.slow_after is not None
-        self.active.append(Call(self.clock(), self.spell if counts else None, probe_of, timed))
+        self.active.append(Call(self.clock(), self.spell if counts else None, probe_of))
         return self.active[-1]
 
     def deliver(self, call):
@@ -244,6 +242,7 @@ class NaiveBreaker:
     def force(self, state, duration):
         self.look()
         self.change(state, duration, forced=True)
+        self.rounds = 0
 
     def reset(self):
         self.look()
@@ -259,9 +258,6 @@ class NaiveBreaker:
         vars(self.options).update(options)
         if self.options.ramp_up is None:
             self.ramp_ends = -math.inf
-        # Only a call that has been under a `slow_after` all its life is seen to be overdue.
-        for call in self.active:
-            call.timed &= self.options.slow_after is not None
         if self.state == "half_open" and self.passed >= self.options.probes:
             self.recover()
 

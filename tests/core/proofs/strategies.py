@@ -15,6 +15,7 @@ def seeded(examples):
         max_examples=examples * int(os.environ.get("PROOFS_EFFORT", "1")),
         derandomize=True,
         deadline=None,
+        report_multiple_bugs=False,
         suppress_health_check=[HealthCheck.too_slow],
     )
 

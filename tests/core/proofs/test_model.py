@@ -5,13 +5,24 @@ from collections import Counter
 from contextlib import suppress
 from contextvars import copy_context
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.core.proofs.naive import NaiveBreaker
-from tests.core.proofs.strategies import OPTIONS, durations, real_options, seeded
+from tests.core.proofs.strategies import (
+    OPTIONS,
+    RULE_KINDS,
+    durations,
+    real_options,
+    rules_of,
+    seeded,
+)
 from tripwatch import CircuitBreaker, CircuitOpenError, RejectedError
 from tripwatch.testing import FakeClock
+
+# A pass takes seconds, but shrinking a failure can take minutes.
+pytestmark = pytest.mark.timeout(900)
 
 ERRORS = {
     ConnectionError: "failure",
@@ -232,12 +243,32 @@ WEIGHTED_STEPS = [
 steps = st.sampled_from([each for n, each in WEIGHTED_STEPS for _ in range(n)]).flatmap(lambda s: s)
 
 
-@seeded(200)
-@given(st.fixed_dictionaries(OPTIONS).filter(is_modelled), st.lists(steps, min_size=50))
-def test_the_breaker_agrees_with_a_naive_one_at_every_step(options, story):
+def play(options, story):
     pair = Pair(options)
     for each in story:
         pair.take(*each)
     while pair.under_way:
         pair.take("end", 0, "good")
     pair.take("read")
+
+
+@seeded(300)
+@given(st.fixed_dictionaries(OPTIONS).filter(is_modelled), st.lists(steps, min_size=50))
+def test_the_breaker_agrees_with_a_naive_one_at_every_step(options, story):
+    play(options, story)
+
+
+# Without these options a closed breaker takes short cuts, which the stories above seldom reach.
+PLAIN = dict.fromkeys(["slow_after", "max_concurrent", "ramp_up"]) | {"shadow": False}
+results = st.sampled_from(list(RESULTS))
+plain_steps = st.one_of(
+    step("call", results, pauses), step("admit"), step("end", st.just(0), results)
+)
+
+
+@pytest.mark.parametrize("rule_kind", RULE_KINDS)
+@seeded(30)
+@given(data=st.data(), story=st.lists(plain_steps, min_size=40))
+def test_it_also_agrees_on_its_quickest_path(rule_kind, data, story):
+    trip = data.draw(rules_of(rule_kind))
+    play(PLAIN | {"trip": trip, "open_for": 0.25, "probes": 1, "probe_timeout": 1}, story)
