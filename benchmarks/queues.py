@@ -6,17 +6,22 @@ Elapsed time, since most of it is spent waiting for a disk or a broker.
 import shutil
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+
+import pika
 
 from benchmarks.table import print_table
 from benchmarks.timing import cpu_times, repeat
 from tests.rabbitmq import RabbitMQ
+from tests.support import eventually
 from tripwatch import CircuitBreaker, fallback
 from tripwatch.fallbacks import Defer, RabbitMQQueue, SQLiteQueue
+from tripwatch.fallbacks.queues import record
 
 SIZES = (10_000, 100_000)
+ORDER = {"sku": "sku-1", "count": 2, "note": "x" * 100}
 STEPS = ("defer", "replay", "depth")
 
 
@@ -28,7 +33,7 @@ class Sender:
     def defer(self, times):
         self.breaker.force_open()
         for _ in range(times):
-            self.send({"sku": "sku-1", "count": 2, "note": "x" * 100})
+            self.send(ORDER)
 
     def replay(self, times):
         self.breaker.reset()
@@ -38,22 +43,32 @@ class Sender:
         repeat(self.queue.depth)(times)
 
 
-def fill(make, size, producers):
-    def produce(_):
-        with make(size) as queue:
-            Sender(queue).defer(size // producers)
-
-    with ThreadPoolExecutor(producers) as pool:
-        list(pool.map(produce, range(producers)))
+def sqlite_queue(folder, size):
+    path = Path(folder, f"{size}.db")
+    with SQLiteQueue(path) as queue:
+        Sender(queue).defer(size)
+    return SQLiteQueue(path)
 
 
-def measure(kind, make, producers=1):
+def rabbitmq_queue(url, size):
+    """Filled directly: waiting for each confirmation would take minutes."""
+    queue = RabbitMQQueue(url, name=str(size), timeout=120)
+    queue.depth()
+    persistent = pika.BasicProperties(delivery_mode=pika.DeliveryMode.Persistent)
+    with pika.Connection(pika.URLParameters(url)) as connection:
+        channel = connection.channel()
+        for n in range(size):
+            call = record.new_call(str(n), "send", (ORDER,), {}, time.time())
+            channel.basic_publish("", queue.name, record.encode(call), persistent)
+        eventually(lambda: queue.depth().waiting == size, within=120)
+    return queue
+
+
+def measure(kind, filled):
     batches = {}
     with ExitStack() as stack:
         for size in SIZES:
-            fill(make, size, producers)
-            sender = Sender(stack.enter_context(make(size)))
-            assert sender.queue.depth().waiting == size
+            sender = Sender(stack.enter_context(filled(size)))
             batches |= {f"{step} {size}": getattr(sender, step) for step in STEPS}
         times = cpu_times(batches, times=200, rounds=9, clock=time.perf_counter)
     for step in STEPS:
@@ -63,13 +78,12 @@ def measure(kind, make, producers=1):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        rows = list(measure("SQLite", lambda size: SQLiteQueue(Path(folder, f"{size}.db"))))
+        rows = list(measure("SQLite", partial(sqlite_queue, folder)))
         if shutil.which("epmd") is None:
             print("RabbitMQ is not installed, and is left out.")
         else:
             with RabbitMQ(Path(folder, "rabbitmq")) as broker:
-                # The broker confirms many producers' calls with one write to its disk.
-                rows += measure("RabbitMQ", lambda n: RabbitMQQueue(broker.url, name=str(n)), 8)
+                rows += measure("RabbitMQ", partial(rabbitmq_queue, broker.url))
     header = ["queue", "step", *(f"{size:,} stored" for size in SIZES), "ratio"]
     print_table("Queues: elapsed µs a call", header, rows)
 

@@ -10,18 +10,12 @@ import requests
 import tripwatch.grpc
 from tests.grpc.server import Server as GrpcServer
 from tests.http.clients import CLIENTS, NO_CERTIFICATES
-from tests.http.server import Server
+from tests.http.conftest import server as server
 from tripwatch import fallback
 from tripwatch.fallbacks import Default, Defer, LastGood, Replayed, SQLiteQueue, names
 from tripwatch.http.aiohttp import BreakerMiddleware
 from tripwatch.http.httpx import BreakerTransport
 from tripwatch.http.requests import BreakerAdapter
-
-
-@pytest.fixture
-def server():
-    with Server() as running:
-        yield running
 
 
 @pytest.fixture

@@ -234,7 +234,19 @@ async def test_a_cancelled_replay_keeps_the_call(queue, make_breaker):
     task.cancel()
     await asyncio.wait([task])
     go_on.set()
-    assert await queue.areplay() == Replayed(1)
+    assert (task.cancelled(), await queue.areplay()) == (True, Replayed(1))
+
+
+async def test_a_cancellation_from_within_is_only_that_calls_failure(queue, make_breaker):
+    breaker = make_breaker()
+
+    @fallback(Defer(queue))
+    @breaker
+    async def work():
+        raise asyncio.CancelledError
+
+    breaker.force_open(), await work(), await work(), breaker.reset()
+    assert await queue.areplay(rate=None) == Replayed(failed=2)
 
 
 def test_a_call_in_progress_is_not_given_to_a_second_replayer(make_queue, make_breaker):

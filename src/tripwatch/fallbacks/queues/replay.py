@@ -196,7 +196,9 @@ class _Run:
                 else:
                     result = target.fn(*args, **kwargs)
             attempt.refuse_lazy(result)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and self._is_cancelled():
+                raise
             error_type, in_outage = error_type_of(error), is_rejection(error)
         finally:
             _call_id.reset(token)
@@ -206,6 +208,11 @@ class _Run:
             return DONE, None
         outcome = POSTPONED if in_outage or not _is_closed(target) else FAILED
         return outcome, error_type or "failed_result"
+
+    def _is_cancelled(self) -> bool:
+        """A function that only awaited something cancelled must not end a worker."""
+        task = asyncio.current_task() if self._pacer.on_loop else None
+        return task is not None and task.cancelling() > 0
 
     def _after_failure(self, call: DeferredCall, error_type: str | None) -> DeferredCall:
         wait = self._options.retry_wait * 2 ** min(call.failures, MAX_DOUBLINGS)
