@@ -15,7 +15,7 @@ from benchmarks.timing import Batch, cpu_times, repeat
 from tripwatch import BreakerGroup, CircuitBreaker
 
 MUST_REACH, GOAL = 1.12, 1.03
-ROUNDS = 61
+ROUNDS = 101  # Many short ones, since a round trip's cost drifts with the machine's load.
 
 
 class SyncNoOp(grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientInterceptor):
@@ -97,24 +97,29 @@ class Aio:
 
 def rows(name: str, client: Sync | Aio) -> Iterator[tuple[object, ...]]:
     def compare(
-        what: str, work: Callable[[Any], Batch], breakers: Any, times: int = 100, per: int = 1
+        what: str,
+        work: Callable[[Any], Batch],
+        breakers: Any,
+        times: int = 20,
+        per: int = 1,
+        rounds: int = ROUNDS,
     ) -> tuple[object, ...]:
         batches = {"no-op": work(client.connect(None)), "ours": work(client.connect(breakers))}
-        no_op, ours = cpu_times(batches, times=times, rounds=ROUNDS).values()
+        no_op, ours = cpu_times(batches, times=times, rounds=rounds).values()
         return f"{name} {what}", no_op / per, ours / per, ours / no_op
 
     plain, timed = CircuitBreaker("plain"), CircuitBreaker("timed", timeout=60)
     opened = CircuitBreaker("opened")
     opened.force_open()
-    yield compare("**unary**", client.unary, plain, times=300)
+    yield compare("**unary**", client.unary, plain, times=50, rounds=3 * ROUNDS)
     yield compare("unary, a group", client.unary, BreakerGroup("group"))
     yield compare("unary, with `timeout` against no deadline", client.unary, timed)
     yield compare("unary, rejected against sent", client.unary, opened)
     if isinstance(client, Sync):
-        yield compare("unary future", client.future, plain, times=40)
-    yield compare("stream of 1", partial(client.stream, 1), plain, times=30)
-    yield compare("stream of 1, with `timeout`", partial(client.stream, 1), timed, times=30)
-    for messages, times in (50, 4), (500, 1):
+        yield compare("unary future", client.future, plain, times=10)
+    yield compare("stream of 1", partial(client.stream, 1), plain, times=10)
+    yield compare("stream of 1, with `timeout`", partial(client.stream, 1), timed, times=10)
+    for messages, times in (20, 3), (200, 1):
         work = partial(client.stream, messages)
         yield compare(f"stream of {messages}, each message", work, plain, times, messages)
 

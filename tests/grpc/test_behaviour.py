@@ -240,6 +240,14 @@ async def test_a_call_on_a_closed_channel_is_ignored(form, open_channel, make_br
     assert counts(breaker) == {"ignored": 1}
 
 
+@forms(lambda form: form.is_aio, among=UNARY)
+async def test_a_call_awaited_late_is_judged_when_it_ends(form, open_channel, make_breaker):
+    breaker = make_breaker(failure_if=lambda response: response.endswith(b"last"))
+    call = await form.start(open_channel(breaker), "succeed")
+    assert await until(lambda: counts(breaker)) == {"failure": 1}
+    assert (await call).endswith(b"last")
+
+
 @forms(lambda form: not form.blocks)
 async def test_a_finished_call_is_not_kept(form, open_channel, make_breaker):
     call = await form.start(open_channel(make_breaker(timeout=60)), "succeed")

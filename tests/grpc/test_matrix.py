@@ -96,7 +96,8 @@ async def test_an_error_in_mid_stream_is_a_failure(form, check):
 
 @forms()
 async def test_a_deadline_is_a_timeout(form, check):
-    (_, status), _ = await check(whole_call(form, "hang", timeout=0.2), "timeout")
+    timeout = 1 if form.style == "write" else 0.2  # Writing must be over by then.
+    (_, status), _ = await check(whole_call(form, "hang", timeout=timeout), "timeout")
     assert status is StatusCode.DEADLINE_EXCEEDED
 
 
@@ -135,7 +136,7 @@ async def test_a_dropped_sync_call_is_cancelled_on_the_server(form, server, chec
 @pytest.mark.parametrize("reads", [0, 1])
 async def test_an_abandoned_aio_stream_settles_at_its_deadline(form, check, reads):
     async def script(channel, received):
-        call = await form.start(channel, "flood", timeout=0.5)
+        call = await form.start(channel, "flood", timeout=0.2 + reads)
         for _ in range(reads):
             await form.read(call)
 
@@ -202,6 +203,16 @@ async def test_a_server_that_ends_while_the_client_writes_is_judged_by_its_true_
         await form.attempt(channel, behaviour, requests=endless)
     await reported(signals, 20)
     assert counts(breaker) == {outcome: 20}
+
+
+@forms(lambda form: form.is_aio and form.uploads and form.style == "read")
+async def test_a_true_status_stuck_behind_unread_messages_does_not_hold_a_place(
+    form, open_channel, make_breaker, monkeypatch
+):
+    monkeypatch.setattr("tripwatch.grpc.aio_calls._LONGEST_PAUSE", 0.01)
+    breaker = make_breaker()
+    await form.start(open_channel(breaker), "hurry", requests=itertools.repeat(b"hurry"))
+    assert await until(lambda: counts(breaker)) == {"ignored": 1}
 
 
 async def describe(form, channel):

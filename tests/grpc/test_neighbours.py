@@ -111,6 +111,22 @@ async def test_an_inner_aio_interceptor_may_await_the_response(
     assert counts(breaker) == {outcome: 1}
 
 
+@forms(lambda form: form.is_aio, among=UNARY)
+async def test_each_attempt_of_an_outer_aio_retry_is_counted_before_the_next(
+    form, server, open_channel, make_breaker
+):
+    async def retry(continuation, details, request):
+        for _ in range(5):
+            call = await continuation(details, request)
+            await call.code()
+        return call
+
+    breaker = make_breaker()
+    with pytest.raises(CircuitOpenError):
+        await form.call(open_channel(breaker, interceptors=[neighbour(form, retry)]), "fail")
+    assert (len(server.calls), counts(breaker)) == (3, {"failure": 3, "rejected": 2})
+
+
 @forms()
 async def test_grpcs_own_retries_count_as_one_call(form, server, open_channel, make_breaker):
     policy = {

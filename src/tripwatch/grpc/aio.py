@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import grpc
 
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse, follow
+from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse
 from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
 from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError, recast
 from tripwatch.grpc.router import Breakers, Router, Rules
@@ -31,11 +31,13 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
             finally:
                 if scope is not None:
                     attempt.call.leave(scope)
-            follow(attempt, streams, rpc)
+            stand_in = (ResponseStream if streams else SingleResponse)(rpc, attempt)
+            if uploads or streams:
+                stand_in.listen()
         except BaseException as error:
             attempt.raised(error)
             raise
-        return (ResponseStream if streams else SingleResponse)(rpc, attempt)
+        return stand_in
 
     return intercept
 

@@ -1,4 +1,4 @@
-"""Following an asyncio call to its end without awaiting it, which would change how it behaves."""
+"""Following an asyncio call to its end. Awaiting it in the interceptor would hang streams."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
@@ -20,22 +20,6 @@ _LONGEST_PAUSE = 3.0
 _judges: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
 
 
-def follow(attempt: Attempt, streams: bool, rpc: Any) -> None:
-    if rpc.done():
-        _judge_finished(attempt, streams, rpc)
-        return
-    rpc.add_done_callback(partial(_judge_finished, attempt, streams))
-    if task := asyncio.current_task():
-        task.add_done_callback(partial(_pass_on_cancellation, rpc))
-
-
-def _pass_on_cancellation(rpc: Any, interceptors: asyncio.Task[Any]) -> None:
-    # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's timeout
-    # cancels that wait and would leave the RPC running with nobody to end it.
-    if interceptors.cancelled():
-        rpc.cancel()
-
-
 def _judge_finished(attempt: Attempt, streams: bool, rpc: Any, pause: float = 0.001) -> None:
     try:
         if type(rpc) is FailedCall:
@@ -50,7 +34,7 @@ def _judge_finished(attempt: Attempt, streams: bool, rpc: Any, pause: float = 0.
             else:
                 again = partial(_judge_finished, attempt, streams, rpc, 2 * pause)
                 asyncio.get_running_loop().call_later(pause, again)
-        elif streams or attempt.call.gate.settings.failure_if is None:
+        elif streams or not attempt.judges_responses:
             attempt.succeeded()
         else:
             judge = asyncio.create_task(_judge_response(attempt, rpc))
@@ -79,46 +63,72 @@ def _now(getter: Coroutine[Any, Any, Any]) -> Any:
 
 
 class _StandIn:
-    """Passes everything on."""
+    """Passes everything on, and sees to it that the call's end is heard."""
+
+    _streams = False
+    _heard = False
 
     def __init__(self, rpc: Any, attempt: Attempt) -> None:
-        self._rpc, self._attempt = rpc, attempt
+        self._stand_for(rpc)
+        self._attempt = attempt
+        if interceptors := asyncio.current_task():
+            interceptors.add_done_callback(self._handed_over)
+
+    def _stand_for(self, rpc: Any) -> None:
+        self._rpc = rpc
+        # The channel uses these on every call, which must not set off `listen`.
+        self.done, self.cancel, self.add_done_callback = rpc.done, rpc.cancel, rpc.add_done_callback
+
+    def _handed_over(self, interceptors: asyncio.Task[Any]) -> None:
+        # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's
+        # timeout cancels that wait and would leave the RPC running with nobody to end it.
+        if interceptors.cancelled():
+            self._rpc.cancel()
+        if not self._heard:
+            self.listen()
+
+    def listen(self) -> None:
+        self._heard = True
+        judge = partial(_judge_finished, self._attempt, self._streams)
+        if self._rpc.done():
+            judge(self._rpc)
+        else:
+            self._rpc.add_done_callback(judge)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_rpc"), name)
+        rpc = object.__getattribute__(self, "_rpc")
+        if not self._heard:
+            self.listen()
+        return getattr(rpc, name)
 
-    def _note(self, error: Exception) -> None:
+    def _note(self, error: BaseException) -> None:
         # A call that could not be sent, say for bad metadata, never gets a status or calls back.
-        if not isinstance(error, grpc.RpcError):
+        if isinstance(error, Exception) and not isinstance(error, grpc.RpcError):
             self._attempt.raised(error)
 
 
 @aio.UnaryUnaryCall.register
 @aio.StreamUnaryCall.register
 class SingleResponse(_StandIn):
+    """Most are awaited at once, and hearing the end that way is cheaper than a callback."""
+
     def __await__(self) -> Generator[Any, None, Any]:
+        is_listener, self._heard = not self._heard, True
         try:
-            return (yield from self._rpc.__await__())
-        except Exception as error:
-            self._note(error)
+            response = yield from self._rpc.__await__()
+        except BaseException as error:
+            (self._attempt.raised if is_listener else self._note)(error)
             raise
-
-    # The channel calls these on every call, and `__getattr__` is slow.
-    def done(self) -> Any:
-        return self._rpc.done()
-
-    def cancel(self) -> Any:
-        return self._rpc.cancel()
-
-    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        self._rpc.add_done_callback(callback)
+        if is_listener:
+            self._attempt.returned(response)
+        return response
 
 
 class ResponseStream(_StandIn):
     """Watches for the first message."""
 
     _messages: AsyncIterator[Any]
-    _unread = True
+    _streams = _unread = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -165,8 +175,8 @@ class ResponseStream(_StandIn):
         self._attempt.timed_out()
         code, none = grpc.StatusCode.DEADLINE_EXCEEDED, aio.Metadata()
         error = aio.AioRpcError(code, none, none, no_first_message(timeout))
-        abandoned, self._rpc = self._rpc, FailedCall(error)
-        self._messages = self._rpc
+        abandoned, self._messages = self._rpc, FailedCall(error)
+        self._stand_for(self._messages)
         abandoned.cancel()
 
 

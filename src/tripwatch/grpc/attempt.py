@@ -1,6 +1,7 @@
 """One admitted RPC, and what its ending says about the server. Shared by sync and asyncio."""
 
 import time
+from asyncio import CancelledError
 from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -49,6 +50,7 @@ class Attempt:
         "call",
         "details",
         "first_message_timeout",
+        "judges_responses",
         "servers_turn",
     )
 
@@ -70,7 +72,8 @@ class Attempt:
         # Whether the caller is waiting for the server. Only then can giving up mean a hang.
         self.servers_turn = not streams
         self.first_message_timeout: float | None = None
-        timeout = breaker._gate.settings.timeout
+        settings = breaker._gate.settings
+        self.judges_responses, timeout = settings.failure_if is not None, settings.timeout
         if timeout is not None and (details.timeout is None or timeout <= details.timeout):
             if streams:
                 self.first_message_timeout = timeout
@@ -123,6 +126,10 @@ class Attempt:
 
     # How it ends
 
+    @property
+    def is_unsettled(self) -> bool:
+        return self.call in self.call.gate.in_flight
+
     def succeeded(self) -> None:
         self._context.copy().run(self.call.settle, SUCCESS, None, None, _OK)
 
@@ -139,11 +146,13 @@ class Attempt:
         self._settle_as(TIMEOUT, StatusCode.DEADLINE_EXCEEDED)
 
     def raised(self, error: BaseException) -> None:
-        if not isinstance(error, Exception):
+        if isinstance(error, CancelledError):
+            self.cancelled()
+        elif not isinstance(error, Exception):
             self._context.copy().run(self.call.raised, error)
         elif not isinstance(error, RpcError):
             self._settle(IGNORED, error_type_of(error), error)
-        elif self.call in self.call.gate.in_flight:
+        elif self.is_unsettled:
             try:
                 code = error.code()
                 outcome = self._judge(error, code)

@@ -20,7 +20,7 @@ def judge_finished(attempt: Attempt, streams: bool, rpc: Any) -> None:
         return attempt.cancelled()
     if error is not None:
         return attempt.raised(error)
-    if streams or attempt.call.gate.settings.failure_if is None:
+    if streams or not attempt.judges_responses:
         return attempt.succeeded()
     return attempt.returned(rpc.result())
 
@@ -100,7 +100,7 @@ class PendingCall(_StandIn, grpc.RpcError):
 
     def _catch_up(self) -> None:
         # Callbacks run after waiters wake, and the caller's next call must see this one counted.
-        if self._rpc.done():
+        if self._attempt.is_unsettled and self._rpc.done():
             self._judge(self._rpc)
 
     def _wait(self, name: str, *args: Any) -> Any:
