@@ -157,6 +157,7 @@ class Contract:
         with pytest.raises(CircuitOpenError, match="ramping up"):
             await attempt("succeed")
         assert "ramping up" in call_spans(signals)[-1].attributes["circuit_breaker.reason"]
+        assert call_spans(signals)[-1].links[0].context == change_spans(signals)[0].context
         assert 0 < signals.value("admitted.ratio", name="test") < 0.2
         clock.advance(100)
         for _ in range(3):

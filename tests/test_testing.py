@@ -25,3 +25,9 @@ def test_a_capture_sees_only_what_happens_inside_it(make_breaker):
         assert len(captured.spans) == len(captured.logs) == calls
         assert captured.value("calls", name="module-level") == calls
         assert captured.value("call.duration", name="module-level") == calls
+
+
+def test_a_misspelt_instrument_is_an_error_and_an_unused_one_is_zero(signals):
+    assert signals.value("fallbacks") == signals.value("call.duration") == 0
+    with pytest.raises(ValueError, match="no instrument 'cals'"):
+        signals.value("cals")

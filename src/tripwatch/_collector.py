@@ -1,7 +1,7 @@
 """Whether this code was started by the garbage collector, finalising an abandoned call.
 
-If so, it may have interrupted anything: the SDK while it holds a lock, or `ContextVar.set`,
-which on Python 3.11 crashes the interpreter if the same context is changed meanwhile.
+If so, it may have interrupted anything: the SDK or a logger while it holds a lock, or
+`ContextVar.set`, which on Python 3.11 crashes the interpreter if its context changes meanwhile.
 """
 
 import gc

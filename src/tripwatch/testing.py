@@ -15,12 +15,20 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from structlog.testing import LogCapture
 
 from tripwatch.core.checks import Duration
+from tripwatch.fallbacks import names as fallback_names
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.metrics import meters_for
 from tripwatch.telemetry.outlets import Outlets
 
 __all__ = ["CapturedTelemetry", "FakeClock", "capture_telemetry"]
+
+_KNOWN_NAMES = {
+    name
+    for module in (names, fallback_names)
+    for key, name in vars(module).items()
+    if key.isupper()
+}
 
 
 class FakeClock:
@@ -90,6 +98,8 @@ class CapturedTelemetry:
         """
         metrics = self.metrics
         metric = metrics.get(instrument) or metrics.get(names.PREFIX + instrument)
+        if metric is None and not {instrument, names.PREFIX + instrument} & _KNOWN_NAMES:
+            raise ValueError(f"there is no instrument {instrument!r}; give one such as 'calls'")
         return sum(
             value - (0 if labels.get(names.NAME) in self._meters.kept else self._before.get(key, 0))
             for key, labels, value in (_points(metric) if metric else ())

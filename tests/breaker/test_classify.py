@@ -132,3 +132,18 @@ async def test_slow_after_decides_what_a_cancellation_was(make_breaker, clock, s
     breaker = make_breaker(slow_after=2)
     await cancel_after(breaker, clock, seconds)
     assert counts(breaker) == {outcome: 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "outcome"),
+    [
+        ({"ignore": asyncio.CancelledError}, "ignored"),
+        ({"failure_on": (OSError, asyncio.CancelledError)}, "failure"),
+        ({"failure_on": BaseException}, "timeout"),
+        ({"ignore": lambda error: error.errno == 2}, "timeout"),
+    ],
+)
+async def test_a_cancellation_matches_only_by_its_class(make_breaker, clock, options, outcome):
+    breaker = make_breaker(**options)
+    await cancel_after(breaker, clock, 5)
+    assert counts(breaker) == {outcome: 1}

@@ -1,3 +1,5 @@
+import asyncio
+import concurrent.futures
 import functools
 import inspect
 from contextlib import contextmanager
@@ -125,3 +127,22 @@ def test_one_guard_cannot_be_entered_twice_at_once(make_breaker):
     guard = make_breaker().guard()
     with guard, pytest.raises(RuntimeError, match="in use"), guard:
         pass
+
+
+@pytest.mark.parametrize("make_future", [asyncio.Future, concurrent.futures.Future])
+async def test_a_returned_future_is_judged_when_it_ends(make_breaker, make_future):
+    breaker = make_breaker()
+    good, bad, dropped = (breaker.call(make_future) for _ in range(3))
+    assert counts(breaker) == {}
+    good.set_result(1), bad.set_exception(OSError()), dropped.cancel()
+    await asyncio.sleep(0)
+    assert counts(breaker) == {"success": 1, "failure": 1, "ignored": 1}
+
+
+async def test_passing_a_result_in_place_of_a_function_counts_nothing(make_breaker):
+    breaker = make_breaker()
+    with pytest.raises(TypeError, match="not a Future"):
+        await breaker.acall(asyncio.Future())
+    with pytest.raises(TypeError, match="not a int"):
+        breaker.call(1)
+    assert counts(breaker) == {}

@@ -79,3 +79,13 @@ def test_ever_changing_keys_do_not_grow_memory(make_group):
         assert -churn(range(500)) + churn(range(500, 3_500)) < 50_000
     finally:
         tracemalloc.stop()
+
+
+def test_departed_hosts_do_not_crowd_out_live_ones(make_group, clock):
+    group = make_group(max_size=3)
+    group["forced"].force_open()
+    for key in ("gone", "also gone"):
+        fail(group[key])
+    clock.advance(301)
+    group["a"], group["b"]
+    assert set(group) == {"forced", "a", "b"}

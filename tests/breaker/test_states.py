@@ -267,3 +267,45 @@ def test_a_snapshot_does_not_change(make_breaker):
     assert (snapshot.state, snapshot.calls["failure"]) == ("closed", 0)
     with pytest.raises(AttributeError):
         snapshot.state = "open"
+
+
+def test_a_slow_listener_does_not_make_the_probe_slow(make_ready, clock):
+    def listener(change):
+        if change.new == "half_open":
+            clock.advance(5)
+            assert breaker.state == "half_open"
+
+    breaker = make_ready(slow_after=1, on_state_change=listener)
+    breaker.call(int)
+    assert (breaker.state, counts(breaker)["success"]) == ("closed", 1)
+
+
+def test_a_probe_is_still_watched_after_the_listener(make_ready, clock):
+    breaker = make_ready(slow_after=1, on_state_change=lambda change: None)
+    with breaker.guard():
+        clock.advance(2)
+        assert breaker.state == "open"
+
+
+def test_a_shadow_limit_spares_as_many_calls_as_a_real_one_rejects(make_breaker, signals):
+    for breaker in (make_breaker(max_concurrent=10), make_breaker(max_concurrent=10, shadow=True)):
+        permits = {}
+        for tick in range(1_000):
+            if tick - 11 in permits:
+                permits.pop(tick - 11).succeed()
+            with suppress(ConcurrencyLimitError):
+                permits[tick] = breaker.admit()
+    assert signals.value("shadow_rejections") == signals.value("calls", outcome="rejected") == 90
+
+
+def test_forcing_keeps_the_outages_count_of_rejections(make_breaker):
+    changes = []
+    breaker = make_breaker(on_state_change=changes.append)
+    fail(breaker, 3)
+    with suppress(CircuitOpenError):
+        breaker.admit()
+    breaker.force_open(30)
+    with pytest.raises(CircuitOpenError, match=r"\(forced open\); ends in 30\.0 s"):
+        breaker.admit()
+    breaker.reset()
+    assert changes[-1].rejected_calls == 2

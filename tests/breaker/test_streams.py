@@ -238,4 +238,16 @@ def test_a_generator_finalised_by_the_collector_changes_no_context_variable(make
     next(cycle[0])
     del cycle
     gc.collect()
-    assert (seen, touched.get(), len(call_spans(signals))) == ([get_current_span()], False, 1)
+    # Nor may it log, since it could have interrupted the logger.
+    assert (seen, signals.logs) == ([get_current_span()], [])
+    assert counts(rows.circuit_breaker) == {"ignored": 1}
+    assert (touched.get(), len(call_spans(signals)), len(call_logs(signals))) == (False, 1, 1)
+
+
+def test_a_stream_with_a_slow_first_item_is_slow_even_if_left_early(make_breaker, clock):
+    @make_breaker(slow_after=1)
+    def rows():
+        yield clock.advance(2)
+
+    next(rows())
+    assert counts(rows.circuit_breaker) == {"slow": 1}

@@ -8,7 +8,7 @@ from opentelemetry.trace import get_current_span
 
 from tests.contract import call_spans
 from tests.support import boom, counts, eventually, run_python
-from tripwatch import CallTimeoutError, ConcurrencyLimitError, ConsecutiveFailures
+from tripwatch import CallTimeoutError, CircuitOpenError, ConcurrencyLimitError, ConsecutiveFailures
 from tripwatch.breaker.gate import DEFAULT_WORKERS
 
 
@@ -156,3 +156,28 @@ def test_forms_that_cannot_honour_a_timeout_say_so(make_breaker):
         with pytest.raises(TypeError, match="timeout=1, which .* cannot honour"):  # noqa: RUF043
             use()
     assert breaker.snapshot().active == 0
+
+
+def test_probes_that_hang_in_workers_do_not_pile_up(make_ready, clock, release):
+    breaker = make_ready()
+    breaker.reconfigure(timeout=0.001)
+    for _ in range(10):
+        with suppress(CallTimeoutError, CircuitOpenError):
+            breaker.call(release.wait)
+        clock.advance(10)
+    assert counts(breaker)["timeout"] == 2
+    release.set()
+    eventually(lambda: breaker.snapshot().active == 0)
+    breaker.reconfigure(timeout=60)
+    breaker.call(int)
+    assert breaker.state == "closed"
+
+
+async def test_a_coroutine_that_catches_its_cancellation_has_still_timed_out(make_breaker):
+    @make_breaker(timeout=0.001)
+    async def stubborn():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        return "partial"
+
+    assert (await stubborn(), counts(stubborn.circuit_breaker)) == ("partial", {"timeout": 1})

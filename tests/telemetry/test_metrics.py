@@ -2,7 +2,7 @@ import gc
 import time
 from contextlib import suppress
 
-from tests.support import boom, fail
+from tests.support import boom, eventually, fail
 from tripwatch import ConsecutiveFailures, Telemetry
 from tripwatch.testing import CapturedTelemetry
 
@@ -121,3 +121,15 @@ def test_attributes_are_on_every_signal(make_breaker, signals):
     for instrument in ("calls", "status", "call.duration", "transitions"):
         labels += [point.attributes for point in points(signals, instrument)]
     assert {each["team"] for each in labels} == {"checkout"}
+
+
+def test_a_listener_may_flush_the_metrics_whose_collection_woke_it(make_breaker, signals, clock):
+    flushed = []
+    breaker = make_breaker()
+    breaker.reconfigure(
+        on_state_change=lambda _: flushed.append(signals.meter_provider.force_flush())
+    )
+    fail(breaker, 3)
+    clock.advance(10)
+    assert signals.metrics
+    eventually(lambda: len(flushed) >= 2)

@@ -146,8 +146,10 @@ def test_each_kind_of_structlog_logger_gets_one_record(make_breaker, wrapper):
     assert [record["event"] for record in logs.entries] == ["circuit_breaker.call"]
 
 
-def test_a_standard_logger_may_be_given(make_breaker, caplog):
-    telemetry = Telemetry(logger=logging.getLogger("app"), attributes={"name": "clashes"})
+@pytest.mark.parametrize("wrap", [lambda logger: logger, logging.LoggerAdapter])
+def test_a_standard_logger_may_be_given(make_breaker, caplog, wrap):
+    telemetry = Telemetry(logger=wrap(logging.getLogger("app")), attributes={"name": "clashes"})
     fail(make_breaker(telemetry=telemetry), 3)
     [record] = caplog.records
-    assert (record.name, getattr(record, "circuit_breaker.state")) == ("app", "open")
+    assert record.name == "app"
+    assert "circuit_breaker.state='open'" in record.message

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, TypeAlias
 from opentelemetry.context import Context, attach, detach, get_current
 
 from tripwatch._collector import collecting, is_finalising
-from tripwatch.breaker.classify import is_rejection
+from tripwatch.breaker.classify import is_rejection, names_kind_of
 from tripwatch.core.phases import HalfOpen
-from tripwatch.core.states import FAILURE, IGNORED, SLOW, SUCCESS, TIMEOUT, Outcome
+from tripwatch.core.states import FAILURE, HALF_OPEN, IGNORED, SLOW, SUCCESS, TIMEOUT, Outcome
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.faults import error_type_of
 from tripwatch.telemetry.reporter import Reported
@@ -74,6 +74,10 @@ class Call(Reported):
             if isinstance(error, Exception):
                 if not self.ignores(error):
                     outcome = FAILURE if self.gate.settings.failure_on(error) else SUCCESS
+            elif names_kind_of(self.gate.settings.ignore, error):
+                outcome = IGNORED
+            elif names_kind_of(self.gate.settings.failure_on, error):
+                outcome = FAILURE
             # The rest is how asyncio, trio and gevent cancel.
             elif not isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
                 outcome = self.judge_cancellation()
@@ -131,8 +135,10 @@ class Call(Reported):
             except KeyError:
                 return
             now = clock()
-            if outcome is SUCCESS and gate.settings.slow_after and machine.is_slow(self, now):
-                outcome = SLOW
+            if gate.settings.slow_after and machine.is_slow(self, now):
+                was_left_early = outcome is IGNORED and self.first_item_after is not None
+                if outcome is SUCCESS or was_left_early:
+                    outcome, error_type = SLOW, None
             gate.tally.calls[outcome] += 1
             if outcome is SUCCESS:
                 if not machine.at_rest:
@@ -145,10 +151,14 @@ class Call(Reported):
             lock.release()
         if (hear := verdicts.get()) is not None:
             hear(self, outcome, error)
-        if gate.reporter is not None:
-            gate.reporter.call_ended(
-                self, outcome, now - self.started, error_type, error, attributes
-            )
+        if (reporter := gate.reporter) is not None:
+            took = now - self.started
+            if collecting and is_finalising():
+                gate.outbox.postpone(
+                    reporter.call_ended, self, outcome, took, error_type, None, attributes
+                )
+            else:
+                reporter.call_ended(self, outcome, took, error_type, error, attributes)
         if gate.outbox.pending:
             gate.outbox.deliver()
 
@@ -156,11 +166,11 @@ class Call(Reported):
         self, outcome: Outcome, now: float, error_type: str | None, pushback: float
     ) -> None:
         gate = self.gate
-        if gate.workers is not None:
-            gate.workers.abandon(self)
         if outcome is IGNORED:
             gate.machine.released(self)
         elif outcome is SLOW:
             gate.machine.failed(self, now)
         else:
             gate.machine.failed(self, now, (error_type or outcome).rpartition(".")[2], pushback)
+        if gate.workers is not None and gate.workers.abandon(self) and self.state is HALF_OPEN:
+            gate.machine.still_hangs(self)

@@ -93,16 +93,20 @@ class CircuitBreaker:
         if isinstance(fn, classmethod | staticmethod):
             return cast(Fn, type(fn)(self(fn.__func__)))
         if not callable(fn):
-            raise TypeError(f"a breaker decorates functions, not a {type(fn).__name__}")
+            raise _not_a_function(fn)
         guarded: Any = decorate(self._gate, fn)
         guarded.circuit_breaker = self
         return cast(Fn, guarded)
 
     def call(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if not callable(fn):
+            raise _not_a_function(fn)
         result: R = run(self._gate, fn, args, kwargs)
         return result
 
     async def acall(self, fn: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if not callable(fn):
+            raise _not_a_function(fn)
         result: R = await arun(self._gate, fn, args, kwargs)
         return result
 
@@ -156,6 +160,12 @@ class CircuitBreaker:
 
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self._gate.machine.phase.state}>"
+
+
+def _not_a_function(value: object) -> TypeError:
+    return TypeError(
+        f"a breaker takes a function, not a {type(value).__name__}; leave the call to it"
+    )
 
 
 def breakers() -> list[CircuitBreaker]:

@@ -49,8 +49,18 @@ def as_test(option: str, value: ErrorFilter) -> ErrorTest:
     for kind in kinds:
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
             raise TypeError(f"{option}={value!r} holds {kind!r}; give only exception classes")
-    return (lambda error: isinstance(error, kinds)) if kinds else _never
+    return Kinds(kinds) if kinds else _NO_KINDS
 
 
-def _never(error: object) -> bool:
-    return False
+class Kinds(tuple[type[BaseException], ...]):
+    def __call__(self, error: BaseException) -> bool:
+        return isinstance(error, self)
+
+
+_NO_KINDS = Kinds()
+
+
+def names_kind_of(test: ErrorTest, error: BaseException) -> bool:
+    """For what is no `Exception`, which predicates do not expect to be given."""
+    kinds = test if isinstance(test, Kinds) else ()
+    return any(kind is not BaseException and isinstance(error, kind) for kind in kinds)

@@ -27,7 +27,8 @@ class CircuitOpenError(RejectedError):
             return f"{text}; waiting for probes to finish"
         if self.retry_after is None:
             return text
-        return f"{text}; next probe in {max(0.1, self.retry_after):.1f} s"
+        then = "ends" if self.reason.startswith("forced") else "next probe"
+        return f"{text}; {then} in {max(0.1, self.retry_after):.1f} s"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.state, self.reason, self.retry_after), vars(self)

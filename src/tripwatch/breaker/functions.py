@@ -1,5 +1,7 @@
 """Guarding functions of every kind."""
 
+import asyncio
+import concurrent.futures
 import inspect
 from collections.abc import Callable, Coroutine
 from functools import partial, wraps
@@ -16,6 +18,7 @@ from tripwatch.telemetry.reporter import function_name
 
 Function = Callable[..., Any]
 
+_FUTURES = (asyncio.Future, concurrent.futures.Future)
 _finished_kinds: set[type] = set()
 
 
@@ -73,7 +76,7 @@ async def arun(gate: Gate, fn: Function, args: tuple[Any, ...], kwargs: dict[str
 
 
 def _is_lazy(kind: type) -> bool:
-    if kind in (GeneratorType, AsyncGeneratorType) or issubclass(kind, Coroutine):
+    if kind in (GeneratorType, AsyncGeneratorType) or issubclass(kind, (Coroutine, *_FUTURES)):
         return True
     if len(_finished_kinds) >= 512:  # Mocks make a class for each instance.
         _finished_kinds.clear()
@@ -91,16 +94,31 @@ def _follow(call: Call, fn: Function, result: Any) -> Any:
             f"{function_name(fn)} returned a coroutine, which a sync call cannot judge; "
             "use `await breaker.acall(...)`, or make it `async def`"
         )
-    inner = inspect.unwrap(fn)
-    if inspect.isasyncgenfunction(inner):
+    if isinstance(result, _FUTURES):
+        result.add_done_callback(partial(_judge_future, permit))
+        return result
+    if isinstance(result, AsyncGeneratorType):
         return guard_async_generator(lambda: (permit, result))()
-    if inspect.isgeneratorfunction(inner):
+    if is_kind(inspect.unwrap(fn), inspect.isgeneratorfunction):
         if call.gate.settings.timeout is not None:
             permit.ignore()
             _refuse_timed_generator(call.gate)
         return guard_generator(lambda: (permit, result))()
     call.returned(result)  # A plain function did its work, and hands the rows over lazily.
     return result
+
+
+def _judge_future(permit: Permit, future: Any) -> None:
+    error = asyncio.CancelledError() if future.cancelled() else future.exception()
+    if error is None:
+        permit._call.returned(future.result())
+    else:
+        permit._call.raised(error)
+
+
+def is_kind(fn: object, test: Callable[[object], bool]) -> bool:
+    """Whether the test holds for a function, or for an object's `__call__`."""
+    return test(fn) or test(type(fn).__call__)
 
 
 def _refuse_timed_generator(gate: Gate) -> None:
@@ -120,12 +138,9 @@ def decorate(gate: Gate, fn: Function) -> Function:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         return run(gate, fn, args, kwargs)
 
-    def is_kind(test: Callable[[object], bool]) -> bool:
-        return test(fn) or test(type(fn).__call__)
-
-    if is_kind(inspect.isgeneratorfunction):
+    if is_kind(fn, inspect.isgeneratorfunction):
         _refuse_timed_generator(gate)
         return wraps(fn)(guard_generator(begin))
-    if is_kind(inspect.isasyncgenfunction):
+    if is_kind(fn, inspect.isasyncgenfunction):
         return wraps(fn)(guard_async_generator(begin))
-    return wraps(fn)(guarded_coroutine if is_kind(inspect.iscoroutinefunction) else guarded)
+    return wraps(fn)(guarded_coroutine if is_kind(fn, inspect.iscoroutinefunction) else guarded)

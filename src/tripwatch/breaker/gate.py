@@ -14,7 +14,7 @@ from tripwatch.core import phases
 from tripwatch.core.backoff import jitter_source
 from tripwatch.core.machine import Machine
 from tripwatch.core.pace import Pace
-from tripwatch.core.phases import Closed, Forced, Phase
+from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase
 from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, REJECTED, Snapshot
 from tripwatch.core.tally import Tally
 from tripwatch.telemetry import names
@@ -25,6 +25,8 @@ from tripwatch.telemetry.outlets import Outlets
 from tripwatch.telemetry.reporter import Reporter, Subject
 
 DEFAULT_WORKERS = 64
+
+_NONE: frozenset[Call] = frozenset()
 
 
 class Gate:
@@ -42,6 +44,7 @@ class Gate:
         "pace",
         "reporter",
         "settings",
+        "spared",
         "tally",
         "workers",
     )
@@ -59,6 +62,8 @@ class Gate:
         self.lock = threading.RLock()
         self.in_flight: set[Call] = set()
         self.workers: Workers | None = None
+        self.spared: frozenset[Call] = _NONE
+        """Calls in flight that only shadow mode let in. They hold no `max_concurrent` place."""
         self.tally, self.pace = Tally(), Pace()
         outlets = None if telemetry is None else Outlets(telemetry)
         self.faults = FaultLog(name, outlets)
@@ -68,7 +73,7 @@ class Gate:
         self.machine = Machine(name, settings, clock(), self.outbox.post, self.outbox.post_fault)
         tell_of_forks(self)
         if self.reporter is not None:
-            self.reporter.observe(self)
+            self.reporter.enrol(self)
 
     def admit(self, subject: Subject = None, on_worker: bool = False) -> Call:
         """A call that must be settled, or a `RejectedError`."""
@@ -91,11 +96,21 @@ class Gate:
             if self.reporter is not None:
                 self.reporter.call_started(call)
             if self.outbox.pending:
-                self.outbox.deliver()
+                self._deliver_before(call)
         except BaseException as interruption:
+            if self.workers is not None:
+                self.workers.release(call)
             call.raised(interruption)
             raise
         return call
+
+    def _deliver_before(self, call: Call) -> None:
+        """A slow listener must not make a probe look slow."""
+        with self.lock:
+            self.machine.pause(call)
+        self.outbox.deliver()
+        with self.lock:
+            self.machine.restart(call, self.clock())
 
     def _decide(self, call: Call, on_worker: bool) -> RejectedError | None:
         machine, settings, clock, lock = self.machine, self.settings, self.clock, self.lock
@@ -112,6 +127,8 @@ class Gate:
             # Limits come first, so that a call they turn away takes no probe's place.
             if (on_worker or settings.max_concurrent) and state is not OPEN:
                 error = self._over_limit(on_worker)
+            if self.workers and type(phase) is HalfOpen:
+                self._forget_returned_probes(phase, self.workers)
             if error is None and not (state is HALF_OPEN and self._is_within_probe(phase)):
                 reason = machine.admit(call, now)
                 if reason is not None:
@@ -131,6 +148,11 @@ class Gate:
             self.outbox.deliver()
         return error
 
+    def _forget_returned_probes(self, phase: HalfOpen, workers: Workers) -> None:
+        for probe in list(phase.outage.probes):
+            if probe not in self.in_flight and probe not in workers.abandoned:
+                self.machine.released(probe)
+
     def _is_within_probe(self, phase: Phase) -> bool:
         """If so, the probe answers for this call."""
         return any(each.phase is phase and each in self.in_flight for each in running_probes.get())
@@ -139,6 +161,8 @@ class Gate:
         self.in_flight.add(call)
         if spared is not None:
             self.tally.shadow_rejections += 1
+            if self.settings.max_concurrent:
+                self.spared |= {call}
             call.notes = {
                 **(call.notes or {}),
                 names.WOULD_REJECT: True,
@@ -151,7 +175,9 @@ class Gate:
 
     def _over_limit(self, on_worker: bool) -> ConcurrencyLimitError | None:
         limit = self.settings.max_concurrent
-        if limit and self._active() >= limit:
+        if self.spared:
+            self.spared &= self.in_flight
+        if limit and self._active() - len(self.spared) >= limit:
             return ConcurrencyLimitError(self.name, limit)
         if on_worker and self.workers and len(self.workers.busy) >= self._worker_limit():
             return ConcurrencyLimitError(self.name, self._worker_limit())
@@ -176,19 +202,30 @@ class Gate:
 
     def snapshot(self) -> Snapshot:
         with self.up_to_date() as now:
-            phase = self.machine.phase
-            return Snapshot(
-                name=self.name,
-                state=phase.state,
-                mode=self.machine.mode,
-                reason=None if isinstance(phase, Closed) else phase.outage.reason,
-                retry_after=phases.retry_after(phase, now),
-                calls=self.tally.calls.copy(),
-                active=self._active(),
-                pressure=phases.pressure(phase, now),
-                admitted_share=phases.admitted_share(phase, now) if self.settings.ramp_up else None,
-                last_opened=self.tally.last_opened or None,
-            )
+            return self._snapshot(now)
+
+    def observe(self) -> Snapshot:
+        """A snapshot for a metric collection."""
+        with self.lock:
+            self.machine.advance(now := self.clock())
+            snapshot = self._snapshot(now)
+        self.outbox.deliver_from_collection()
+        return snapshot
+
+    def _snapshot(self, now: float) -> Snapshot:
+        phase = self.machine.phase
+        return Snapshot(
+            name=self.name,
+            state=phase.state,
+            mode=self.machine.mode,
+            reason=None if isinstance(phase, Closed) else phase.outage.reason,
+            retry_after=phases.retry_after(phase, now),
+            calls=self.tally.calls.copy(),
+            active=self._active(),
+            pressure=phases.pressure(phase, now),
+            admitted_share=phases.admitted_share(phase, now) if self.settings.ramp_up else None,
+            last_opened=self.tally.last_opened or None,
+        )
 
     def after_fork(self) -> None:
         """The child keeps the circuit's state, but none of the parent's calls or totals."""

@@ -10,14 +10,18 @@ from tripwatch._fork import tell_of_forks
 from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.settings import DEFAULT_TELEMETRY, Options, check_fixtures
 from tripwatch.core import checks
-from tripwatch.core.phases import Closed
+from tripwatch.core.phases import Closed, Forced
 from tripwatch.telemetry.metrics import Roster
+
+# An open member unused for this long is a host that has gone, and must not crowd out live ones.
+DEPARTED = 300.0
 
 
 class _Member(CircuitBreaker):
     def __init__(self, name: str, roster: Roster, options: Options) -> None:
         self._roster = roster
         super().__init__(name, **options)
+        self._used = self._gate.clock()
 
 
 class BreakerGroup:
@@ -39,7 +43,7 @@ class BreakerGroup:
         check_fixtures(options.get("telemetry", DEFAULT_TELEMETRY), options.get("store"), float)
         self._options = options
         self._roster = Roster(self.name)
-        self._members: OrderedDict[Hashable, CircuitBreaker] = OrderedDict()
+        self._members: OrderedDict[Hashable, _Member] = OrderedDict()
         self.after_fork()
         tell_of_forks(self)
 
@@ -51,6 +55,7 @@ class BreakerGroup:
             member = self._members.get(key)
             if member is not None:
                 self._members.move_to_end(key)
+                member._used = member._gate.clock()
                 return member
         # Made outside the lock, since making the first instruments waits for the SDK.
         member = _Member(self._name_for(key), self._roster, self._options)
@@ -69,9 +74,13 @@ class BreakerGroup:
 
     def _least_needed(self) -> Hashable:
         for key, member in self._members.items():
-            if isinstance(member._gate.machine.phase, Closed):
+            phase, idle = member._gate.machine.phase, member._gate.clock() - member._used
+            if isinstance(phase, Closed) or (idle > DEPARTED and not isinstance(phase, Forced)):
                 return key
         return next(iter(self._members))
+
+    def __bool__(self) -> bool:
+        return True  # Though it has no members yet.
 
     def __len__(self) -> int:
         return len(self._members)

@@ -3,16 +3,20 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 
 from opentelemetry.context import get_current
 
+from tripwatch._collector import is_finalising
 from tripwatch.core.phases import Change
 from tripwatch.core.states import StateChange
 from tripwatch.core.tally import Tally
 from tripwatch.telemetry.faults import FaultLog
 from tripwatch.telemetry.reporter import Reporter
+
+LISTENER_PATIENCE = 0.5
 
 
 class Outbox:
@@ -38,12 +42,27 @@ class Outbox:
             self.tally.last_opened = time.time()
         # Another thread may deliver it, with a span and a log context of its own.
         change.trace_context = get_current()
-        self.pending.append(partial(copy_context().run, self._report, change))
+        self.postpone(self._report, change)
 
     def post_fault(self, fault: Exception) -> None:
-        self.pending.append(partial(self.faults, "the trip rule's predicate", fault))
+        self.postpone(self.faults, "the trip rule's predicate", fault)
+
+    def postpone(self, report: Callable[..., None], *arguments: object) -> None:
+        self.pending.append(partial(copy_context().run, report, *arguments))
+
+    def deliver_from_collection(self) -> None:
+        """The SDK holds its lock, which a listener that flushes metrics would wait on for ever."""
+        if self.listener is None:
+            self.deliver()
+        elif self.pending:
+            with suppress(RuntimeError):  # No thread can start while the interpreter exits.
+                courier = threading.Thread(target=self.deliver, name="tripwatch", daemon=True)
+                courier.start()
+                courier.join(LISTENER_PATIENCE)
 
     def deliver(self) -> None:
+        if self.pending and is_finalising():
+            return  # Left for the breaker's next use.
         # Whoever is delivering takes our changes too, so a listener may use the breaker.
         while self.pending and self._delivering.acquire(blocking=False):
             delivering = self._delivering

@@ -50,6 +50,8 @@ class Deadline:
             await self._timeout.__aexit__(kind, error, traceback)
         except TimeoutError:
             raise _time_out(self._call, self._seconds) from error
+        if self._timeout.expired():  # The guarded code caught its cancellation.
+            _time_out(self._call, self._seconds)
 
 
 def run_on_worker(call: Call, timeout: float, work: Callable[[], Any]) -> Any:

@@ -42,10 +42,12 @@ class Workers:
             threading.Thread(target=self._serve, name=self._name, daemon=True).start()
         self._jobs.put(job)
 
-    def abandon(self, owner: object) -> None:
+    def abandon(self, owner: object) -> bool:
+        """Whether its job is still running."""
         with self._lock:
-            if owner in self.busy:
+            if running := owner in self.busy:
                 self.abandoned.add(owner)
+            return running
 
     def release(self, owner: object) -> None:
         with self._lock:

@@ -39,7 +39,7 @@ class Backoff:
         stretch_to: Duration | None = None,
     ) -> None:
         first = checks.seconds("initial", initial)
-        longest = max(first, 3.0) if limit is None else checks.seconds("limit", limit)
+        longest = max(30 * first, 3.0) if limit is None else checks.seconds("limit", limit)
         if longest < first:
             raise ValueError(f"limit={limit!r} is below initial={initial!r}; raise the limit")
         if not 1 <= checks.number("factor", factor, "1 or more") < math.inf:

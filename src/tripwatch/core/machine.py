@@ -24,7 +24,7 @@ from tripwatch.core.counters import OnFault
 from tripwatch.core.phases import Change, Closed, Forced, HalfOpen, Open, Outage, Phase, Ticket
 from tripwatch.core.policy import Policy
 from tripwatch.core.ramp import Ramp
-from tripwatch.core.states import Mode, State, StateChange
+from tripwatch.core.states import CLOSED, Mode, State, StateChange
 
 LONGEST_EXTRA_WAIT = 60.0
 HUNG_PROBE_INTERVAL = 300.0
@@ -91,14 +91,14 @@ class Machine:
     def admit(self, ticket: Ticket, now: float) -> str | None:
         """Let the call in, or say why not. Call `advance` first."""
         phase = self.phase
-        if isinstance(phase, Closed):
+        if type(phase) is Closed:
             if phase.ramp and not phase.ramp.admits(now):
                 return f"ramping up, admitting {phase.ramp.share(now):.0%} of calls"
             phase.counter.admitted(now)
-        elif isinstance(phase, HalfOpen) and self._has_place(phase, now):
+        elif type(phase) is HalfOpen and self._has_place(phase, now):
             phase.places[ticket] = phase.outage.probes[ticket] = None
             phase.outage.probed += 1
-        elif phase.state is State.CLOSED:
+        elif phase.state is CLOSED:
             return None
         else:
             phase.outage.rejected += 1
@@ -107,6 +107,15 @@ class Machine:
         if self.policy.slow_after is not None:
             self.watched[ticket] = None
         return None
+
+    def pause(self, ticket: Ticket) -> None:
+        """The call has yet to begin, so it cannot be overdue."""
+        self.watched.pop(ticket, None)
+
+    def restart(self, ticket: Ticket, now: float) -> None:
+        ticket.started = now
+        if ticket.phase is self.phase and self.policy.slow_after is not None:
+            self.watched[ticket] = None
 
     def _has_place(self, phase: HalfOpen, now: float) -> bool:
         policy = self.policy
@@ -189,6 +198,11 @@ class Machine:
         if not isinstance(phase, Closed):
             phase.outage.probes.pop(ticket, None)
 
+    def still_hangs(self, probe: Ticket) -> None:
+        """A probe that was given up on runs on. It stays unanswered until it is `released`."""
+        if not isinstance(self.phase, Closed):
+            self.phase.outage.probes[probe] = None
+
     def waited(self, ticket: Ticket, now: float) -> float:
         return now - ticket.started if ticket.first_item_after is None else ticket.first_item_after
 
@@ -231,7 +245,8 @@ class Machine:
         self.failed_rounds = 0
         until = None if duration is None else now + duration
         words = f"forced {state}: {reason}" if reason else f"forced {state}"
-        self._move(Forced(state, Outage(words, now), until), now, words, news=news)
+        rejected = 0 if isinstance(self.phase, Closed) else self.phase.outage.rejected
+        self._move(Forced(state, Outage(words, now, rejected), until), now, words, news=news)
 
     def close(
         self,
@@ -301,6 +316,8 @@ class Machine:
         **details: Any,
     ) -> None:
         old = self.phase
+        if isinstance(new, Closed) and not isinstance(old, Closed):
+            new.last_outage = old.outage
         self._enter(new)
         self.watched.clear()
         until = new.until if isinstance(new, Open | Forced) else None

@@ -4,7 +4,7 @@ A phase's identity is the generation number: each change of state makes a new on
 """
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, final
 
 from tripwatch.core.counters import Counter
 from tripwatch.core.ramp import Ramp
@@ -52,6 +52,7 @@ class Outage:
         return (now - self.since) / max(1, self.rejected + self.probed)
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Closed:
     state: ClassVar[State] = State.CLOSED
@@ -59,8 +60,10 @@ class Closed:
     since: float
     after_outage: bool = False
     ramp: Ramp | None = None
+    last_outage: Outage | None = None
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Open:
     state: ClassVar[State] = State.OPEN
@@ -70,6 +73,7 @@ class Open:
     """Seconds past `until` in which other processes have the turn to probe."""
 
 
+@final
 @dataclass(eq=False, slots=True)
 class HalfOpen:
     state: ClassVar[State] = State.HALF_OPEN
@@ -78,6 +82,7 @@ class HalfOpen:
     places: dict[Ticket, None] = field(default_factory=dict)
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Forced:
     state: State

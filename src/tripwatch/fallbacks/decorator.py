@@ -19,11 +19,12 @@ from typing import (
 
 from tripwatch.breaker.classify import ErrorFilter, as_test
 from tripwatch.breaker.errors import RejectedError
+from tripwatch.breaker.functions import is_kind
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co, finish
 from tripwatch.fallbacks.signals import Voice
-from tripwatch.fallbacks.target import Target, is_kind, too_lazy
+from tripwatch.fallbacks.target import Target, too_lazy
 from tripwatch.telemetry.faults import FaultLog, error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
 

@@ -5,13 +5,14 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
+from tripwatch.breaker.functions import Function
 from tripwatch.core import checks
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.queues import record
 from tripwatch.fallbacks.queues.queue import Queue
-from tripwatch.fallbacks.target import Function, Target
+from tripwatch.fallbacks.target import Target
 
 
 @dataclass(frozen=True, slots=True)

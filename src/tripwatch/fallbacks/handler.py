@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
+from tripwatch.breaker.functions import Function, is_kind
 from tripwatch.fallbacks.attempt import Attempt
-from tripwatch.fallbacks.target import Function, Target, is_kind
+from tripwatch.fallbacks.target import Target
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -1,16 +1,14 @@
 """What is known of a function beneath a fallback, and of what it returns."""
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import lru_cache
 from io import IOBase
-from typing import Any
 
 from tripwatch.breaker.circuit import CircuitBreaker
+from tripwatch.breaker.functions import Function, is_kind
 from tripwatch.telemetry.reporter import function_name
-
-Function = Callable[..., Any]
 
 
 class Target:
@@ -38,10 +36,6 @@ class Target:
 def _breaker_of(fn: Function) -> CircuitBreaker | None:
     breaker = getattr(fn, "circuit_breaker", None)
     return breaker if isinstance(breaker, CircuitBreaker) else None
-
-
-def is_kind(fn: object, test: Callable[[object], bool]) -> bool:
-    return test(fn) or test(type(fn).__call__)
 
 
 # What `client.stream(...)` returns. The classes have no public name.

@@ -5,6 +5,7 @@ import time
 import traceback
 from contextlib import suppress
 
+from tripwatch.core import checks
 from tripwatch.telemetry import names
 from tripwatch.telemetry.outlets import Outlets, stdlib_logger, write
 
@@ -44,7 +45,7 @@ class FaultLog:
             if self._outlets is not None:
                 fields.update(self._outlets.config.attributes or {})
                 if self._outlets.config.error_messages:
-                    fields[names.ERROR_MESSAGE] = str(fault)
+                    fields[names.ERROR_MESSAGE] = checks.printable(str(fault))
                 if (logger := self._outlets.logger_for(logging.ERROR)) is not None:
                     write(logger, logging.ERROR, names.FAULT_EVENT, fields)
                 return

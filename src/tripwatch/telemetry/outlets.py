@@ -14,6 +14,7 @@ from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.metrics import Meters, meters_for
 
 stdlib_logger = logging.getLogger(names.SCOPE)
+_STANDARD = (logging.Logger, logging.LoggerAdapter)
 
 # Gives a real tracer once the application has set one, for a third of what asking for the
 # global provider costs.
@@ -85,7 +86,7 @@ class Outlets:
             if self.logger is None:
                 self.logger = structlog.get_logger(names.SCOPE)
             logger = self.logger
-        if isinstance(logger, logging.Logger):
+        if isinstance(logger, _STANDARD):
             return logger if logger.isEnabledFor(level) else None
         logger = logger.bind()
         # Looked up on the class, since a generic bound logger answers to any name by logging.
@@ -101,10 +102,10 @@ def _asks(is_enabled_for: Any, logger: Any, level: int) -> object:
 
 
 def write(logger: Any, level: int, event: str, fields: Mapping[str, object]) -> None:
-    if isinstance(logger, logging.Logger):
+    if isinstance(logger, _STANDARD):
         line = " ".join(f"{key}={value!r}" for key, value in fields.items())
         # Other keys could collide with a record's own.
-        extra = {key: value for key, value in fields.items() if "." in key or key.endswith("_id")}
+        extra = {key: value for key, value in fields.items() if "." in key}
         logger.log(level, "%s %s", event, line, extra=extra)
     else:
         getattr(logger, logging.getLevelName(level).lower())(event, **fields)

@@ -1,9 +1,8 @@
 """Turning one breaker's calls and state changes into spans, durations and log records."""
 
-import logging
 from collections.abc import Callable
-from contextvars import copy_context
 from functools import partial
+from logging import DEBUG, INFO, WARNING
 from typing import Any, NamedTuple, TypeAlias
 
 from opentelemetry.context import Context, get_current
@@ -17,7 +16,6 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from tripwatch._collector import collecting, is_finalising
 from tripwatch._fork import SharedLock
 from tripwatch.core import checks
 from tripwatch.core.phases import Change, Closed, Outage, Phase, Ticket
@@ -33,8 +31,8 @@ Subject: TypeAlias = Callable[..., object] | Fields | None
 """What is being called: a function, or attributes that describe a request."""
 
 _LEVELS = {
-    **dict.fromkeys((SUCCESS, IGNORED, REJECTED), logging.DEBUG),
-    **dict.fromkeys((SLOW, FAILURE, TIMEOUT), logging.INFO),
+    **dict.fromkeys((SUCCESS, IGNORED, REJECTED), DEBUG),
+    **dict.fromkeys((SLOW, FAILURE, TIMEOUT), INFO),
 }
 _ERRORS = frozenset({FAILURE, TIMEOUT, REJECTED})
 _noticing = SharedLock()
@@ -82,7 +80,7 @@ class Reporter:
             self.own_fields = {**self.own_fields, names.NAME: name}
         self._span_name = f"{names.CALL_EVENT} {name}"
 
-    def observe(self, source: Source) -> None:
+    def enrol(self, source: Source) -> None:
         """Have collections read this breaker."""
         self.series.add(source)
         if self.outlets.meters.stands_in and self.outlets.config.meter_provider is None:
@@ -110,12 +108,15 @@ class Reporter:
 
     def call_rejected(self, call: Reported, phase: Phase, error: Any) -> None:
         try:
-            if not (self.outlets.find_tracer() or self.outlets.logger_for(logging.DEBUG)):
+            if self.outlets.find_tracer() is None and self.outlets.logger_for(DEBUG) is None:
                 return
         except Exception as fault:
             self.faults("logging", fault)
         call.notes = {**(call.notes or {}), names.REASON: error.reason}
-        self.call_started(call, phase.outage if not isinstance(phase, Closed) else None)
+        if not isinstance(phase, Closed):
+            self.call_started(call, phase.outage)
+        else:
+            self.call_started(call, phase.last_outage if phase.ramp else None)
         self.call_ended(call, REJECTED, 0.0, type(error).__name__)
 
     def call_ended(
@@ -126,14 +127,9 @@ class Reporter:
         error_type: str | None = None,
         error: BaseException | None = None,
         attributes: Fields | None = None,
-        is_litter: bool = False,
     ) -> None:
-        if collecting and not is_litter and is_finalising():
-            ending = call, outcome, duration, error_type, error, attributes
-            return copy_context().run(self.call_ended, *ending, is_litter=True)
         outlets = self.outlets
-        # Litter skips the histogram's lock. How long it lay about says nothing anyway.
-        if outcome is not REJECTED and outlets.config.durations and not is_litter:
+        if outcome is not REJECTED and outlets.config.durations:
             try:
                 labels = self.series.duration_labels(outcome, error_type)
                 outlets.meters.duration.record(duration, labels, call.context)
@@ -161,7 +157,6 @@ class Reporter:
                 write(logger, level, names.CALL_EVENT, fields | trace_ids(span))
         except Exception as fault:
             self.faults("logging", fault)
-        return None
 
     def _fields(self, call: Reported) -> dict[str, Any]:
         fields = {**self.own_fields, names.STATE: str(call.state)}
@@ -243,7 +238,7 @@ class Reporter:
             span.end()
         except Exception as fault:
             self.faults("tracing", fault)
-        level = logging.WARNING if change.event.is_trip else logging.INFO
+        level = WARNING if change.event.is_trip else INFO
         self.log(level, names.STATE_CHANGE_EVENT, fields, span)
 
     def log(self, level: int, event: str, fields: Fields, span: Span | None = None) -> None:

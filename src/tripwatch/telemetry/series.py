@@ -24,7 +24,7 @@ registry = SharedLock()
 class Source(Protocol):
     tally: Tally
 
-    def snapshot(self) -> Snapshot: ...
+    def observe(self) -> Snapshot: ...
 
 
 class Series:
@@ -60,7 +60,7 @@ class Series:
         self._prune_at = 2 * len(living) + 8
 
     def snapshots(self) -> list[Snapshot]:
-        return [source.snapshot() for ref, _ in self._members if (source := ref())]
+        return [source.observe() for ref, _ in self._members if (source := ref())]
 
     def total(self) -> Tally:
         total = Tally()
