@@ -154,6 +154,19 @@ def overhead(redis):
             took = cpu_times(batches, times=20_000, rounds=41)
             rows.append([label, *took.values(), took["shared"] / took["alone"]])
     print_table("A call, in µs of CPU", ["telemetry", "no store", "store", "ratio"], rows)
+    rows = [[count, background_cost(redis, count)] for count in (10, 100, 1000)]
+    print_table("The store's threads", ["breakers", "CPU ms/s"], rows)
+
+
+def background_cost(redis, count, seconds=10):
+    with RedisStore(redis.url) as store:
+        breakers = [CircuitBreaker(f"api{number}", store=store) for number in range(count)]
+        for breaker in breakers:
+            breaker.call(int)
+        time.sleep(1)
+        started = time.process_time()
+        time.sleep(seconds)
+        return (time.process_time() - started) / seconds * 1e3
 
 
 def traffic(redis, seconds=40):

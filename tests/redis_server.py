@@ -83,7 +83,7 @@ class RedisServer:
                     fields = [*self.client.hkeys(key), *junk[:4]]
                     change.hset(key, mapping={field: chance.choice(junk) for field in fields})
                 elif kind == b"zset" and chance.random() < 0.5:
-                    change.zadd(key, {each: chance.uniform(-1e9, 1e9) for each in junk})
+                    change.zadd(key, {each: chance.uniform(-1e15, 1e15) for each in junk})
                 else:
                     change.delete(key)
                     chance.choice([change.set, change.rpush])(key, chance.choice(junk))

@@ -76,6 +76,8 @@ end
 -- A sorted set whose members expire one by one.
 local function count(set)
   call('ZREMRANGEBYSCORE', prefix .. set, '-inf', now)
+  -- No member lives longer, so these are garbage, or from before the clock was set back.
+  redis.call('ZREMRANGEBYSCORE', prefix .. set, now + 2 * RECENT, '+inf')
   return redis.call('ZCARD', prefix .. set)
 end
 

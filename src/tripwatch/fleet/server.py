@@ -43,7 +43,9 @@ class Server:
         # A server's databases share their channels.
         self.channel = f"{self.prefix}news:{options.get('db', 0)}"
         self.address: str = options.get("path") or (
-            f"{options['host']}:{options.get('port', 6379)}" if "host" in options else "its address"
+            f"{options['host']}:{options.get('port', 6379)}"
+            if "host" in options
+            else "the client's address"
         )
 
     def after_fork(self) -> None:
