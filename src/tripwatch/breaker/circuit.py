@@ -25,7 +25,7 @@ from tripwatch.core.checks import Duration
 from tripwatch.core.rules import TripRule
 from tripwatch.core.states import Snapshot, State, StateChange
 from tripwatch.telemetry.config import Telemetry
-from tripwatch.telemetry.metrics import Roster
+from tripwatch.telemetry.roster import Roster
 
 P = ParamSpec("P")
 R = TypeVar("R")

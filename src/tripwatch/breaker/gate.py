@@ -20,9 +20,10 @@ from tripwatch.core.tally import Tally
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.faults import FaultLog
-from tripwatch.telemetry.metrics import Roster, mode_field
 from tripwatch.telemetry.outlets import Outlets
+from tripwatch.telemetry.readings import mode_field
 from tripwatch.telemetry.reporter import Reporter, Subject
+from tripwatch.telemetry.roster import Roster
 
 DEFAULT_WORKERS = 64
 

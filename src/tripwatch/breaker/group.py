@@ -11,7 +11,7 @@ from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.settings import DEFAULT_TELEMETRY, Options, check_fixtures
 from tripwatch.core import checks
 from tripwatch.core.phases import Closed, Forced
-from tripwatch.telemetry.metrics import Roster
+from tripwatch.telemetry.roster import Roster
 
 # An open member unused for this long is a host that has gone, and must not crowd out live ones.
 DEPARTED = 300.0

@@ -129,7 +129,7 @@ class Machine:
         unanswered = phase.outage.probes
         if len(unanswered) < 2 * policy.probes:
             return True
-        return now - next(reversed(unanswered)).started >= HUNG_PROBE_INTERVAL
+        return now - max(probe.started for probe in unanswered) >= HUNG_PROBE_INTERVAL
 
     def succeeded(self, ticket: Ticket, now: float) -> None:
         phase = ticket.phase

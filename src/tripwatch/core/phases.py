@@ -46,7 +46,7 @@ class Outage:
     probed: int = 0
     opening: Change | None = None
     probes: dict[Ticket, None] = field(default_factory=dict)
-    """Unanswered probes of every round, oldest first."""
+    """Unanswered probes of every round."""
 
     def call_gap(self, now: float) -> float:
         return (now - self.since) / max(1, self.rejected + self.probed)

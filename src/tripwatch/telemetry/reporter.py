@@ -23,8 +23,10 @@ from tripwatch.core.states import FAILURE, IGNORED, REJECTED, SLOW, SUCCESS, TIM
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.faults import FaultLog
-from tripwatch.telemetry.metrics import Roster, meters_for, mode_field
+from tripwatch.telemetry.metrics import meters_for
 from tripwatch.telemetry.outlets import Outlets, write
+from tripwatch.telemetry.readings import mode_field
+from tripwatch.telemetry.roster import Roster
 from tripwatch.telemetry.series import Source
 
 Subject: TypeAlias = Callable[..., object] | Fields | None

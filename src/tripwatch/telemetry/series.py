@@ -1,4 +1,4 @@
-"""Adding up the breakers that report under one name, with a bound on how many names there are."""
+"""Adding up the breakers that report under one name."""
 
 import weakref
 from collections.abc import Callable
@@ -10,11 +10,7 @@ from tripwatch.core.tally import Tally
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 
-# The SDK keeps 2,000 attribute sets an instrument for good, and a name takes about 6.
-NAMED_MEMBERS_PER_GROUP = 100
-NAMED_MEMBERS = 200
 ERROR_TYPES = 12
-ERROR_TYPES_PER_MEMBER = 3
 OTHER = "_OTHER"
 
 registry = SharedLock()
