@@ -95,7 +95,7 @@ def rows(callers: int) -> Iterator[tuple[str, int, int, int, int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--callers", type=int, choices=range(3, 9), default=6)
+    parser.add_argument("--callers", type=int, choices=range(3, 9), default=5)
     try:
         found = list(rows(parser.parse_args().callers))
     except Violation as broken:

@@ -58,6 +58,14 @@ class Caller:
     """An unanswered probe of this outage."""
     may_be_overdue: bool
     streaming: bool = False
+    abandoned: bool = False
+    """A probe that timed out, but whose thread runs on."""
+
+    def possible_results(self) -> list[str]:
+        if self.abandoned:
+            return ["ignore"]
+        further = ["deliver"] * (not self.streaming) + ["abandon"] * self.probing
+        return ["succeed", "fail", "ignore", *further]
 
 
 class World:
@@ -73,9 +81,7 @@ class World:
         if len(self.callers) < scenario.callers:
             steps.append(("call",))
         for index, caller in enumerate(self.callers):
-            steps += [(result, index) for result in ("succeed", "fail", "ignore")]
-            if not caller.streaming:
-                steps.append(("deliver", index))
+            steps += [(result, index) for result in caller.possible_results()]
         others = (policy for policy in scenario.policies if policy != self.machine.policy)
         return steps + [("reconfigure", policy) for policy in others]
 
@@ -152,6 +158,14 @@ class World:
         self._settle(caller, self.machine.failed, self.now, "Boom")
         if caller.counts and was is HALF_OPEN:
             require(self.state is OPEN, "a failed probe reopens the circuit")
+
+    def abandon(self, index: int) -> None:
+        ticket = self.callers[index].ticket
+        self.fail(index)
+        self.machine.still_hangs(ticket)
+        self.callers.append(
+            Caller(ticket, counts=False, probing=True, may_be_overdue=False, abandoned=True)
+        )
 
     def ignore(self, index: int) -> None:
         unmoved = self._settle(self.callers.pop(index), self.machine.released)
@@ -268,4 +282,10 @@ class World:
         timed = current or caller.counts or caller.probing or caller.may_be_overdue
         waited = min(self.machine.waited(ticket, self.now), 2 * TICK) if timed else 0
         record = caller.counts, caller.probing, caller.may_be_overdue, caller.streaming
-        return waited, current, *record, *(ticket in held for held in self._held())
+        return (
+            waited,
+            current,
+            *record,
+            caller.abandoned,
+            *(ticket in held for held in self._held()),
+        )

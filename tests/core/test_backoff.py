@@ -13,9 +13,10 @@ def test_the_wait_grows_by_its_factor_up_to_its_limit_however_long_the_outage():
     assert [backoff.wait(n) for n in (0, 1, 2, 3, 4, 10**9)] == [2, 6, 18, 54, 60, 60]
 
 
-def test_the_default_limit_is_never_below_the_first_wait():
+def test_the_default_limit_is_thirty_first_waits_and_at_least_three_seconds():
     assert Backoff() == Backoff(0.1, factor=1.2, limit=3, jitter=0.2)
-    assert Backoff(10) == Backoff(10, limit=10)
+    assert [Backoff(initial).limit for initial in (0.01, 10)] == [3, 300]
+    assert Backoff(10, limit=10).limit == 10
 
 
 def test_jitter_takes_up_to_its_share_off(monkeypatch):

@@ -132,6 +132,46 @@ def test_hung_probes_are_counted_across_rounds_until_they_answer():
     assert rig.refusal() is None
 
 
+def test_a_probe_that_was_given_up_on_counts_as_hung_until_it_is_released():
+    rig = Rig().ready()
+    for _ in range(2):
+        rig.fail(probe := rig.start())
+        rig.machine.still_hangs(probe)
+        rig.wait(10)
+    assert rig.refusal()
+    rig.machine.released(probe)
+    rig.succeed()
+    rig.machine.still_hangs(probe)
+    assert rig.state == "closed"
+
+
+def test_the_five_minutes_run_from_the_newest_hung_probe_whichever_was_given_up_on_last():
+    rig = Rig().ready()
+    older = rig.start()
+    rig.wait(100).start()
+    rig.fail(older)
+    rig.machine.still_hangs(older)
+    assert rig.wait(299).refusal()
+    rig.wait(1).start()
+
+
+def test_a_paused_call_is_timed_from_its_restart():
+    rig = Rig(slow_after=1).ready()
+    rig.machine.pause(probe := rig.start())
+    assert rig.wait(5).state == "half_open"
+    rig.machine.restart(probe, rig.now)
+    assert (rig.wait(1).state, rig.wait(0.5).state) == ("half_open", "open")
+
+
+def test_a_restart_watches_no_call_that_cannot_become_overdue():
+    untimed, moved_on = Rig(), Rig(slow_after=1)
+    tickets = untimed.start(), moved_on.start()
+    for rig, ticket in zip((untimed, moved_on.trip()), tickets, strict=True):
+        rig.machine.pause(ticket)
+        rig.machine.restart(ticket, rig.now)
+        assert not rig.machine.watched
+
+
 def test_a_call_counts_as_soon_as_it_is_overdue_and_only_once():
     rig = Rig(slow_after=1.5)
     first = rig.start()
@@ -271,13 +311,18 @@ def test_a_servers_pushback_lengthens_the_wait_up_to_a_minute(pushback, wait):
 
 
 def test_nothing_lengthens_a_short_wait_unasked():
-    rig = Rig(trip=ConsecutiveFailures(1), open_for=Backoff(0.25, jitter=0), slow_after=1)
+    rig = Rig(trip=ConsecutiveFailures(1), open_for=Backoff(0.25, factor=1, jitter=0), slow_after=1)
     assert rig.trip().event.wait == 0.25
     rig.recovered().wait(10).start()
     assert (rig.wait(2).state, rig.event.wait) == ("open", 0.25)
 
 
 # Ramping up
+
+
+def test_a_circuit_that_has_closed_remembers_the_trip_before():
+    rig = Rig().recovered()
+    assert rig.machine.phase.last_outage.opening is rig.changes[0]
 
 
 def test_after_an_outage_a_growing_share_is_admitted():

@@ -58,6 +58,15 @@ def test_a_forced_state_forgets_the_failed_rounds_before_it():
     assert rig.wait(5).trip().event.wait == 2
 
 
+def test_forcing_keeps_the_count_of_calls_rejected_since_the_circuit_was_closed():
+    rig = Rig().trip()
+    assert rig.refusal()
+    rig.machine.force(rig.now, State.OPEN, None, "")
+    assert rig.refusal()
+    rig.machine.close(rig.now, "reset")
+    assert rig.event.rejected_calls == 2
+
+
 def test_a_shadow_circuit_says_so():
     assert Rig(shadow=True).trip().event.mode == "shadow"
 
