@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import textwrap
+import threading
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from tests.grafana.board import PANELS
 from tests.grafana.receiver import Post, receiving
-from tests.support import free_port, run_python
+from tests.support import eventually, free_port, run_python
 from tripwatch import setup_telemetry
 
 PRELUDE = """
@@ -222,6 +223,28 @@ def test_a_worker_forked_in_the_middle_of_a_collection_still_reports():
     assert sorted(process.calls()["success"] for process in processes) == [0, 10]
 
 
+def test_a_worker_forked_in_the_middle_of_an_export_still_reports(tmp_path):
+    exporting = tmp_path / "exporting"
+    program = f"""
+        threading.Thread(target=metrics.get_meter_provider().force_flush).start()
+        while not os.path.exists({str(exporting)!r}):
+            os.sched_yield()
+        start(10)()
+    """
+
+    def answer_after_the_fork():
+        eventually(lambda: collector.posts, within=60)
+        exporting.touch()
+        eventually(lambda: len(collector.posts) > 1, within=60)
+        collector.answering.set()
+
+    with receiving() as collector:
+        collector.answering.clear()
+        threading.Thread(target=answer_after_the_fork).start()
+        run(SET_UP, FORKS["multiprocessing"], program, EXPORTER_OTLP_ENDPOINT=collector.url)
+    assert sorted(each.calls()["success"] for each in decode(collector.posts).values()) == [0, 10]
+
+
 def test_a_worker_that_sets_up_for_itself_is_flushed():
     program = f"""
         def main():
@@ -274,9 +297,13 @@ def test_the_standard_variables_rename_the_service_and_turn_signals_off():
 
 def test_the_applications_own_records_are_exported_whatever_they_hold():
     program = r"""
+        class Mute:
+            def __str__(self):
+                raise RuntimeError
+
         log = structlog.get_logger()
         with trace.get_tracer("app").start_as_current_span("request"):
-            log.info("odd", big=2**70, thing=range(3), text="\ud800",
+            log.info("odd", big=2**70, thing=range(3), text="\ud800", mute=Mute(),
                      trace_id="f" * 40, span_id="1")
         try:
             refuse()
@@ -287,7 +314,12 @@ def test_the_applications_own_records_are_exported_whatever_they_hold():
     [process] = exported(SET_UP, program)
 
     odd, failed = process.logs
-    assert attributes(odd) == {"big": str(2**70), "thing": "range(0, 3)", "text": r"\ud800"}
+    assert attributes(odd) == {
+        "big": str(2**70),
+        "thing": "range(0, 3)",
+        "text": r"\ud800",
+        "mute": "<Mute>",
+    }
     assert odd.span_id == process.spans[0].span_id
     assert failed.severity_text == "ERROR"
     assert "ConnectionRefusedError" in attributes(failed)["exception.stacktrace"]
@@ -297,7 +329,10 @@ def test_a_hung_collector_holds_up_no_call_and_no_exit():
     program = "work(successes=5000)"  # More than the span queue holds.
     with receiving() as collector:
         collector.answering.clear()
-        run(IMPATIENT, program, EXPORTER_OTLP_ENDPOINT=collector.url, EXPORTER_OTLP_TIMEOUT="3600")
+        result = run(
+            IMPATIENT, program, EXPORTER_OTLP_ENDPOINT=collector.url, EXPORTER_OTLP_TIMEOUT="3600"
+        )
+    assert "not exported within flush_timeout=0.5" in result.stderr
     assert "/v1/traces" in {post.path for post in collector.posts}
 
 
@@ -308,11 +343,13 @@ def test_a_collector_that_is_down_holds_up_no_exit(protocol):
         result = run(
             IMPATIENT,
             "work()",
+            EXPORTER_OTLP_HEADERS="key=hunter2",
             EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{deaf.getsockname()[1]}",
             EXPORTER_OTLP_PROTOCOL=protocol,
             EXPORTER_OTLP_TIMEOUT="3600",
         )
     assert "Traceback" not in result.stderr
+    assert "hunter2" not in result.stderr
 
 
 def test_what_the_application_has_set_is_left_alone():
@@ -350,6 +387,77 @@ def test_what_the_application_has_not_set_is_still_set_up():
     assert process.metrics
     assert process.logs
     assert not process.spans
+
+
+def test_it_says_when_the_applications_structlog_keeps_records_from_the_collector():
+    program = """
+        structlog.configure(processors=[structlog.processors.JSONRenderer()])
+        setup_telemetry("shop", flush_timeout=60, log_processors=[print])
+    """
+    with receiving() as collector:
+        result = run(program, EXPORTER_OTLP_ENDPOINT=collector.url)
+    assert "add tripwatch.telemetry.log_bridge.to_opentelemetry" in result.stderr
+    assert "log_processors unused" in result.stderr
+
+
+def test_an_application_with_its_own_providers_is_not_told_to_find_a_destination():
+    program = """
+        from opentelemetry.sdk.trace import TracerProvider
+
+        trace.set_tracer_provider(TracerProvider())
+        setup_telemetry("shop")
+    """
+    assert run(program).stderr == ""
+
+
+def test_a_missing_exporter_names_its_extra():
+    program = """
+        sys.modules["opentelemetry.exporter.otlp"] = None
+        try:
+            setup_telemetry("shop")
+        except ImportError as error:
+            print(error)
+    """
+    with receiving() as collector:
+        assert "tripwatch[otlp]" in run(program, EXPORTER_OTLP_ENDPOINT=collector.url).stdout
+
+
+@pytest.mark.parametrize(
+    ("suffix", "value", "protocol"),
+    [
+        ("HEADERS", "Authorization: Bearer hunter2", "http/protobuf"),
+        ("HEADERS", "team=a,key=hunter2;", "grpc"),
+        ("LOGS_HEADERS", "key=hunter2%0Amore", "http/protobuf"),
+        ("ENDPOINT", "me:hunter2@127.0.0.1:{port}", "http/protobuf"),
+        ("ENDPOINT", "http://me:hunter2@127.0.0.1:{port}x", "http/protobuf"),
+        ("TRACES_ENDPOINT", "http://me:hunter2@127.0.0.1:{port}", "grpc"),
+    ],
+)
+def test_a_variable_that_an_exporter_would_log_is_refused_without_its_value(
+    suffix, value, protocol
+):
+    program = """
+        try:
+            setup_telemetry("shop")
+        except ValueError as error:
+            print(error)
+        work()
+    """
+    with receiving() as collector:
+        variables = {
+            "EXPORTER_OTLP_ENDPOINT": collector.url,
+            "EXPORTER_OTLP_PROTOCOL": protocol,
+            f"EXPORTER_OTLP_{suffix}": value.format(port=collector.server_port),
+        }
+        result = run(program, **variables)
+    assert f"OTEL_EXPORTER_OTLP_{suffix} " in result.stdout
+    assert "hunter2" not in result.stdout + result.stderr
+
+
+def test_headers_as_vendors_write_them_are_accepted():
+    headers = "Authorization=Basic aHVudGVyMg==, x-team = a%2Cb,api_key=Bearer%20a+b/c%0A,"
+    [process] = exported(SET_UP, "work()", EXPORTER_OTLP_HEADERS=headers)
+    assert process.spans
 
 
 def test_a_second_call_doubles_nothing():
@@ -419,7 +527,7 @@ def test_a_taken_port_is_named_and_another_can_be_tried():
         (
             {},
             {"OTEL_LOGS_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"},
-            "protocol for logs is 'http/json'",
+            "OTEL_EXPORTER_OTLP_PROTOCOL='http/json'",
         ),
     ],
 )

@@ -66,4 +66,7 @@ def _plain(value: Any) -> str | bool | int | float:
     """A value that OTLP can encode and that keeps none of the application's objects alive."""
     if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value
-    return str(value).encode(errors="backslashreplace").decode()
+    try:
+        return str(value).encode(errors="backslashreplace").decode()
+    except Exception:  # A log call must not fail because its record is also exported.
+        return f"<{type(value).__name__}>"

@@ -2,12 +2,15 @@
 
 import atexit
 import importlib
+import logging
 import multiprocessing.util
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opentelemetry.exporter.otlp import proto
 from opentelemetry.sdk.logs import LoggerProvider
 from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 from opentelemetry.sdk.metrics import MeterProvider
@@ -16,44 +19,46 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-_PACKAGES = {"grpc": "grpc", "http/protobuf": "http"}
+from tripwatch._fork import on_fork
+from tripwatch.telemetry import names
+from tripwatch.telemetry.otlp_variables import GRPC
+
+_log = logging.getLogger(names.SCOPE)
 
 
-def export_spans(protocol: str, provider: TracerProvider, flush_timeout: float) -> None:
-    exporter = _exporter(protocol, "trace_exporter", "OTLPSpanExporter")
+class Export:
+    """The three signals' exporters, which share `flush_timeout` at exit."""
 
-    class BriefProcessor(BatchSpanProcessor):
-        def shutdown(self) -> None:
-            # Of the three providers, only the tracer's takes no timeout.
-            self._batch_processor.shutdown(timeout_millis=flush_timeout * 1000)
+    def __init__(self, protocols: dict[str, str], resource: Resource, flush_timeout: float) -> None:
+        self._protocols, self._resource = protocols, resource
+        self._exit = _Exit(flush_timeout)
 
-    provider.add_span_processor(BriefProcessor(exporter))
-    _call_at_exit(provider.shutdown)
+    def send_spans(self, provider: TracerProvider) -> None:
+        exporter = self._exporter("traces", "trace_exporter", "OTLPSpanExporter")
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._exit.add(provider.shutdown)
 
+    def meter_provider(self, readers: Sequence[MetricReader]) -> MeterProvider:
+        reader = _ForkAwareReader(
+            self._exporter("metrics", "metric_exporter", "OTLPMetricExporter")
+        )
+        # Last, so that a hung collector keeps no other reader from shutting down.
+        provider = MeterProvider([*readers, reader], self._resource, shutdown_on_exit=False)
+        on_fork(lambda: reader.forget_parent(provider))
+        self._exit.add(provider.shutdown)
+        return provider
 
-def meter_provider(
-    protocol: str, resource: Resource, readers: Sequence[MetricReader], flush_timeout: float
-) -> MeterProvider:
-    reader = _ForkAwareReader(_exporter(protocol, "metric_exporter", "OTLPMetricExporter"))
-    # Last, because the SDK raises for any reader whose turn comes after the time is up.
-    provider = MeterProvider([*readers, reader], resource)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: reader.forget_parent(provider))
-    _call_at_exit(lambda: provider.shutdown(timeout_millis=flush_timeout * 1000))
-    return provider
+    def logger_provider(self) -> LoggerProvider:
+        exporter = self._exporter("logs", "log_exporter", "OTLPLogExporter")
+        provider = LoggerProvider(self._resource, shutdown_on_exit=False)
+        provider.add_log_record_processor(BatchLogRecordProcessor(exporter))
+        self._exit.add(provider.shutdown)
+        return provider
 
-
-def logger_provider(protocol: str, resource: Resource, flush_timeout: float) -> LoggerProvider:
-    provider = LoggerProvider(resource)
-    exporter = _exporter(protocol, "log_exporter", "OTLPLogExporter")
-    provider.add_log_record_processor(BatchLogRecordProcessor(exporter))
-    _call_at_exit(lambda: provider.shutdown(timeout_millis=flush_timeout * 1000))
-    return provider
-
-
-def _exporter(protocol: str, module: str, name: str) -> Any:
-    package = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}"
-    return _PerProcess(getattr(importlib.import_module(f"{package}.{module}"), name))
+    def _exporter(self, signal: str, module: str, name: str) -> Any:
+        transport = "grpc" if self._protocols[signal] == GRPC else "http"
+        found = importlib.import_module(f"{proto.__name__}.{transport}.{module}")
+        return _PerProcess(getattr(found, name))
 
 
 class _PerProcess:
@@ -76,7 +81,7 @@ class _ForkAwareReader(PeriodicExportingMetricReader):
     _rejoining = False
 
     def forget_parent(self, provider: MeterProvider) -> None:
-        # The SDK does not renew these two, and a thread that held one is gone after the fork.
+        # A thread that held one of these is gone. The SDK neither renews them nor offers a way to.
         provider._measurement_consumer._lock = threading.Lock()
         self._export_lock = threading.Lock()
         # A provider drops a reader's sums when it leaves, and starts new ones when it joins.
@@ -90,20 +95,51 @@ class _ForkAwareReader(PeriodicExportingMetricReader):
             super().shutdown(timeout_millis, **kwargs)
 
 
-def _call_at_exit(shut_down: Callable[[], None]) -> None:
-    """Run once in each process, before the SDK's own hook, which would wait for 30 s."""
-    done_in = set()
+class _Exit:
+    """Runs each shutdown on its own thread, and gives them all one deadline.
 
-    def once() -> None:
-        if os.getpid() not in done_in:
-            done_in.add(os.getpid())
-            shut_down()
+    The SDK's exit hooks run in turn, and each waits 30 s for a hung collector. The threads start
+    early because Python 3.12 starts none at exit.
+    """
 
-    def cover_worker(callback: Callable[[], None]) -> None:
-        multiprocessing.util.Finalize(None, callback, exitpriority=-100)
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._shutdowns: list[Callable[[], object]] = []
+        self._start_threads()
+        on_fork(self._start_threads)
+        atexit.register(self._run)
+        # multiprocessing ends its workers with os._exit, which skips atexit.
+        multiprocessing.util.register_after_fork(self, _Exit._cover_worker)
+        if multiprocessing.parent_process() is not None:
+            self._cover_worker()
 
-    atexit.register(once)
-    # multiprocessing ends its workers with os._exit, which skips atexit.
-    multiprocessing.util.register_after_fork(once, cover_worker)
-    if multiprocessing.parent_process() is not None:
-        cover_worker(once)
+    def add(self, shutdown: Callable[[], object]) -> None:
+        self._shutdowns.append(shutdown)
+        self._start_thread(shutdown)
+
+    def _start_threads(self) -> None:
+        self._exiting = threading.Event()
+        self._threads: list[threading.Thread] = []
+        for shutdown in self._shutdowns:
+            self._start_thread(shutdown)
+
+    def _start_thread(self, shutdown: Callable[[], object]) -> None:
+        def await_exit() -> None:
+            self._exiting.wait()
+            shutdown()
+
+        thread = threading.Thread(target=await_exit, name="tripwatch-flush", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _cover_worker(self) -> None:
+        multiprocessing.util.Finalize(None, self._run, exitpriority=-100)
+
+    def _run(self) -> None:
+        self._exiting.set()
+        deadline = time.monotonic() + self._timeout
+        threads, self._threads = self._threads, []
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+        if any(thread.is_alive() for thread in threads):
+            _log.warning("some telemetry was not exported within flush_timeout=%g", self._timeout)

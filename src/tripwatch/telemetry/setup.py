@@ -14,7 +14,8 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from structlog.typing import Processor
 
 from tripwatch._extras import needs_extra
-from tripwatch.telemetry import KeepStateChanges, names
+from tripwatch._fork import on_fork
+from tripwatch.telemetry import KeepStateChanges, names, otlp_variables
 
 _log = logging.getLogger(names.SCOPE)
 
@@ -32,57 +33,66 @@ def setup_telemetry(
 ) -> None:
     """Export over OTLP as the `OTEL_*` variables say, and serve Prometheus if given a port.
 
-    A provider or structlog configuration that is already set is left alone. At exit each
-    signal has `flush_timeout` seconds to reach the collector. `log_processors` run after a
+    A provider or structlog configuration that is already set is left alone. At exit the
+    signals have `flush_timeout` seconds to reach the collector. `log_processors` run after a
     record is exported and before it is written to stderr, which `structlog.DropEvent` prevents.
     """
     _check(service_name, prometheus_port, flush_timeout)
     level = _level_number(log_level)
-    protocols = _otlp_protocols()
-    if protocols:
-        with needs_extra("otlp"):
-            from tripwatch.telemetry import log_bridge, otlp
-    elif prometheus_port is None and not (span_processors or metric_readers):
+    protocols = otlp_variables.protocols()
+    resource = Resource.create({SERVICE_NAME: os.environ.get("OTEL_SERVICE_NAME") or service_name})
+    lacks_meters = _is_placeholder(metrics.get_meter_provider())
+    lacks_tracers = _is_placeholder(trace.get_tracer_provider())
+    has_outlet = protocols or prometheus_port or span_processors or metric_readers
+    if lacks_meters and lacks_tracers and not has_outlet:
         _log.warning(
             "setup_telemetry has nowhere to send traces and metrics: "
             "set OTEL_EXPORTER_OTLP_ENDPOINT or pass prometheus_port"
         )
-    resource = Resource.create({SERVICE_NAME: os.environ.get("OTEL_SERVICE_NAME") or service_name})
+    if protocols:
+        with needs_extra("otlp"):
+            from tripwatch.telemetry import log_bridge, otlp
+        export = otlp.Export(protocols, resource, flush_timeout)
 
     # Metrics go first: if the port is taken, nothing is left half set up.
-    if _is_placeholder(metrics.get_meter_provider()):
+    if lacks_meters:
         readers = list(metric_readers)
         if prometheus_port is not None:
             readers.append(_serve_prometheus(prometheus_host, prometheus_port))
         if "metrics" in protocols:
-            meters = otlp.meter_provider(protocols["metrics"], resource, readers, flush_timeout)
+            metrics.set_meter_provider(export.meter_provider(readers))
         else:
-            meters = MeterProvider(readers, resource)
-        metrics.set_meter_provider(meters)
+            metrics.set_meter_provider(MeterProvider(readers, resource))
     elif prometheus_port is not None or metric_readers:
         _log.warning("a meter provider is already set: prometheus_port and metric_readers unused")
 
-    if _is_placeholder(trace.get_tracer_provider()):
-        tracers = TracerProvider(resource=resource)
+    if lacks_tracers:
+        tracers = TracerProvider(resource=resource, shutdown_on_exit="traces" not in protocols)
         tracers.sampler = KeepStateChanges(tracers.sampler)
         for processor in span_processors:
             tracers.add_span_processor(processor)
         if "traces" in protocols:
-            otlp.export_spans(protocols["traces"], tracers, flush_timeout)
+            export.send_spans(tracers)
         trace.set_tracer_provider(tracers)
     elif span_processors:
         _log.warning("a tracer provider is already set: span_processors unused")
 
+    bridges = []
     if "logs" in protocols:
         from opentelemetry import logs
 
+        bridges.append(log_bridge.to_opentelemetry)
         if _is_placeholder(logs.get_logger_provider()):
-            logs.set_logger_provider(
-                otlp.logger_provider(protocols["logs"], resource, flush_timeout)
-            )
-        log_processors = [log_bridge.to_opentelemetry, *log_processors]
+            logs.set_logger_provider(export.logger_provider())
+            if structlog.is_configured() and bridges[0] not in structlog.get_config()["processors"]:
+                _log.warning(
+                    "structlog is already configured: to export its records, add "
+                    "tripwatch.telemetry.log_bridge.to_opentelemetry to its processors"
+                )
     if not structlog.is_configured():
-        _configure_structlog(level, log_processors)
+        _configure_structlog(level, [*bridges, *log_processors])
+    elif log_processors:
+        _log.warning("structlog is already configured: log_processors unused")
 
 
 def _check(service_name: str, port: int | None, flush_timeout: float) -> None:
@@ -108,33 +118,6 @@ def _is_placeholder(provider: object) -> bool:
     return kind.__module__.startswith("opentelemetry.") and "Proxy" in kind.__name__
 
 
-def _otlp_protocols() -> dict[str, str]:
-    """Map each signal that the environment sends over OTLP to its protocol."""
-    protocols = {}
-    for signal in ("traces", "metrics", "logs"):
-        endpoint = _otlp_variable(signal, "ENDPOINT")
-        variable = f"OTEL_{signal.upper()}_EXPORTER"
-        exporter = os.environ.get(variable, "").strip().lower() or ("otlp" if endpoint else "none")
-        if exporter == "none":
-            continue
-        if exporter != "otlp":
-            raise ValueError(f"{variable}={exporter!r}: setup_telemetry knows 'otlp' and 'none'")
-        usual = "grpc" if endpoint.rstrip("/").endswith(":4317") else "http/protobuf"
-        protocol = _otlp_variable(signal, "PROTOCOL") or usual
-        if protocol not in ("grpc", "http/protobuf"):
-            raise ValueError(
-                f"the OTLP protocol for {signal} is {protocol!r}: "
-                "set OTEL_EXPORTER_OTLP_PROTOCOL to 'http/protobuf' or 'grpc'"
-            )
-        protocols[signal] = protocol
-    return protocols
-
-
-def _otlp_variable(signal: str, suffix: str) -> str:
-    specific = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{suffix}")
-    return (specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{suffix}", "")).strip()
-
-
 def _serve_prometheus(host: str, port: int) -> MetricReader:
     with needs_extra("prometheus"):
         from opentelemetry.exporter.prometheus import PrometheusMetricReader
@@ -148,9 +131,8 @@ def _serve_prometheus(host: str, port: int) -> MetricReader:
             f"cannot serve metrics on {host}:{port} ({error.strerror}): "
             "choose another prometheus_port or prometheus_host",
         ) from error
-    if hasattr(os, "register_at_fork"):
-        # A child has no thread to answer with, and would hold the port after its parent exits.
-        os.register_at_fork(after_in_child=server.socket.close)
+    # A child has no thread to answer with, and would hold the port after its parent exits.
+    on_fork(server.socket.close)
     return PrometheusMetricReader()
 
 
