@@ -14,8 +14,8 @@ import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.http.server import Server
-from tests.support import eventually, free_port
+from tests.grafana.receiver import receiving
+from tests.support import free_port
 
 EXTRAS = ("opentelemetry.exporter", "prometheus_client", "httpx", "requests", "aiohttp", "redis")
 WITHOUT_EXTRAS = f"sys.modules.update(dict.fromkeys({(*EXTRAS, 'pika')}))"
@@ -52,13 +52,7 @@ def read_until(process, words):
 
 @pytest.fixture
 def collector():
-    def take(handler):
-        body = handler.rfile.read(int(handler.headers["Content-Length"]))
-        server.received.setdefault(handler.path, []).append(body)
-        handler.reply(body=b"")
-
-    with Server() as server:
-        server.received, server.answer = {}, take
+    with receiving() as server:
         yield server
 
 
@@ -86,21 +80,30 @@ def test_a_plain_install_shows_the_whole_story(collector, tmp_path):
     [trip_span] = re.findall(r"state_change prices .*\n +span (\w{16})", output)
     assert re.search(rf"call prices .* rejected\n.*links to span {trip_span}\n.*LastGood", output)
     assert trip_span in "".join(ElementTree.parse(picture).getroot().itertext())
-    assert not collector.peers, "a first look must send nothing anywhere"
+    assert not collector.posts, "a first look must send nothing anywhere"
 
 
-def test_a_terminal_gets_a_live_timeline_that_fits_and_is_given_back():
+def on_a_terminal(duration, columns):
+    """What is shown before and after the screen is given back."""
     ours, theirs = os.openpty()
-    env, shown = {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}, b""
-    with demo("--duration", 8, env=env, stdout=theirs) as process:
+    env, shown = {"TERM": "xterm", "COLUMNS": str(columns), "LINES": "24"}, b""
+    with demo("--duration", duration, env=env, stdout=theirs) as process:
         os.close(theirs)
         with suppress(OSError):  # How Linux says that the other side has gone.
             while select.select([ours], [], [], 60)[0] and (chunk := os.read(ours, 65536)):
                 shown += chunk
         os.close(ours)
         finish(process)
+    return shown.decode().split("\x1b[?1049l")
 
-    live, ending = shown.decode().split("\x1b[?1049l")
+
+def test_a_narrow_terminal_is_shown_where_a_line_was_cut():
+    _, ending = on_a_terminal(duration=2, columns=40)
+    assert re.search(r"circuit +guards a.*…", ending)
+
+
+def test_a_terminal_gets_a_live_timeline_that_fits_and_is_given_back():
+    live, ending = on_a_terminal(duration=8, columns=80)
     assert "\x1b[?25h" in live[-20:] + ending, "the cursor is still hidden"
     live, ending = (re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", part) for part in (live, ending))
     assert len(set(re.findall(r"^stock +([▁▃▆]+)", live, re.M))) > 10
@@ -134,11 +137,12 @@ def test_a_loop_repeats_and_exports(collector):
         finish(process, signal.SIGINT)
 
     assert re.search(r'^circuit_breaker_calls_total\{.*"feed".*"rejected".*\} [1-9]', metrics, re.M)
-    eventually(lambda: collector.received.keys() == {"/v1/traces", "/v1/metrics", "/v1/logs"})
+    assert {post.path for post in collector.posts} == {"/v1/traces", "/v1/metrics", "/v1/logs"}
     assert "circuit_breaker.state_change stock" in {
         span.name
-        for body in collector.received["/v1/traces"]
-        for resource in ExportTraceServiceRequest.FromString(body).resource_spans
+        for post in collector.posts
+        if post.path == "/v1/traces"
+        for resource in ExportTraceServiceRequest.FromString(post.body).resource_spans
         for scope in resource.scope_spans
         for span in scope.spans
     }
@@ -149,7 +153,11 @@ def test_what_cannot_be_done_is_said_in_a_line(tmp_path):
         port = taken.getsockname()[1]
         for arguments, first, words in [
             (("--duration", "nan"), "pass", "not seconds from 2 to 600"),
-            (("--prometheus-port", port), "pass", f"cannot serve metrics on 127.0.0.1:{port}"),
+            (
+                ("--prometheus-port", port, "--svg", tmp_path / "a.svg"),
+                "pass",
+                f"cannot serve metrics on 127.0.0.1:{port}",
+            ),
             (("--prometheus-port", port), WITHOUT_EXTRAS, "tripwatch[prometheus]"),
             (("--svg", tmp_path / "no" / "demo.svg"), "pass", "No such file"),
         ]:
@@ -157,3 +165,4 @@ def test_what_cannot_be_done_is_said_in_a_line(tmp_path):
                 output, errors = process.communicate(timeout=60)
             assert process.returncode and not output
             assert words in errors and "Traceback" not in errors
+    assert not list(tmp_path.iterdir())

@@ -58,9 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
     from tripwatch.demo.screens import picture
 
     try:
+        recorder = start_recorder(arguments.prometheus_port)
         if arguments.svg:
             arguments.svg.open("a").close()  # A bad path is refused now, not after the run.
-        recorder = start_recorder(arguments.prometheus_port)
     except (ModuleNotFoundError, OSError, ValueError) as error:
         print(f"tripwatch demo: {error}", file=sys.stderr)
         return 1

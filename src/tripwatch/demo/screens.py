@@ -39,7 +39,8 @@ class Terminal:
 
     def conclude(self, recording: Recording) -> None:
         width = min(self._console.width, WIDEST)
-        self._console.print(_page(report.ending(recording, width)), no_wrap=True)
+        page = _page(report.ending(recording, width))
+        self._console.print(page, no_wrap=True, overflow="ellipsis")
 
 
 class Pipe:
