@@ -45,20 +45,8 @@ class Meters:
             (level, names.ACTIVE_CALLS, "{call}", "Calls under way", readings.active_calls),
             (counter, names.CALLS, "{call}", "Calls by outcome", readings.calls),
             (counter, names.TRANSITIONS, "{transition}", "State changes", readings.transitions),
-            (
-                counter,
-                names.SHADOW_REJECTIONS,
-                "{call}",
-                "Spared by shadow",
-                readings.shadow_rejections,
-            ),
-            (
-                gauge,
-                names.LAST_OPENED,
-                "s",
-                "Unix time of the last trip, or 0",
-                readings.last_opened,
-            ),
+            (counter, names.SHADOW_REJECTIONS, "{call}", "Spared by shadow", readings.spared),
+            (gauge, names.LAST_OPENED, "s", "The last trip's time, or 0", readings.last_opened),
             (gauge, names.PRESSURE, "1", "How near the circuit is to tripping", readings.pressure),
             (gauge, names.ADMITTED, "1", "Share of calls that ramp_up lets in", readings.admitted),
         ):
@@ -68,6 +56,10 @@ class Meters:
     def _is_global(self) -> bool:
         return self._was_global or self._provider() is get_meter_provider()
 
+    def serves(self, other: "Meters") -> bool:
+        """The global provider goes by several objects, and only one of them is called back."""
+        return other is self or (self._is_global() and other._is_global())
+
     def _observe(
         self,
         read: Callable[[Series], readings.Points],
@@ -75,15 +67,12 @@ class Meters:
         options: CallbackOptions,
     ) -> list[Observation]:
         with registry.lock:
-            # The global provider goes by several objects, and only one of them is called back.
-            twins = [each for each in _meters.values() if each._is_global()]
-            serving = twins if self.stands_in or self in twins else []
-            every_series = list(self.series.values()) + [
+            every_series = [
                 series
-                for meters in serving
-                if meters is not self
+                for meters in _meters.values()
+                if self.serves(meters) or (self.stands_in and meters._is_global())
                 for series in meters.series.values()
-                if series.fields[names.NAME] not in self.kept
+                if meters is self or series.fields[names.NAME] not in self.kept
             ]
         points: dict[tuple[tuple[str, str | float], ...], list[float]] = {}
         for series in every_series:

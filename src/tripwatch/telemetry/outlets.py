@@ -44,16 +44,16 @@ class Outlets:
 
     def __init__(self, config: Telemetry) -> None:
         self.config = config
-        self._connect()
+        self.connect()
         self._all.add(self)
 
     @classmethod
     def redirect(cls, stand_ins: Telemetry) -> None:
         cls.stand_ins = stand_ins
         for outlets in list(cls._all):
-            outlets._connect()
+            outlets.connect()
 
-    def _connect(self) -> None:
+    def connect(self) -> None:
         config, stand_ins = self.config, self.stand_ins
         provider = (
             config.tracer_provider or stand_ins.tracer_provider or trace.get_tracer_provider()

@@ -45,8 +45,8 @@ class Gauges(Outlets):
         super().__init__(config)
         _live[ref(self, _live.pop)] = None
 
-    def _connect(self) -> None:
-        super()._connect()
+    def connect(self) -> None:
+        super().connect()
         meters = self.meters
         for name, unit, description, read in (
             (names.QUEUE_DEPTH, "{call}", "Deferred calls, by state", _depth),
