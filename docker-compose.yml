@@ -23,7 +23,8 @@ services:
 
   demo:
     build: .
-    command: [demo, --loop]
+    # Slow enough that each outage outlasts the dashboard's rate window.
+    command: [demo, --loop, --duration, "120"]
     init: true
     restart: on-failure
     environment:

@@ -67,8 +67,8 @@ def _overview() -> list[Any]:
         ),
         panels.circuit_table(
             "Open circuits",
-            "Since when, what it costs, and the commonest failure of the last 5 minutes. Click a "
-            "circuit to narrow every panel to it.",
+            "Since when, what it costs, and the commonest failure of the last 5 minutes, or "
+            "else of the time range. Click a circuit to narrow every panel to it.",
             {
                 "Tripped": (queries.OPEN_SINCE, "dateTimeFromNow"),
                 "Instances open": (queries.OPEN_INSTANCES, "none"),

@@ -77,17 +77,21 @@ def _if_open(expr: str) -> str:
     return f"({expr}) and on ({q.CIRCUIT}) ({_open_now})"
 
 
-# The histogram has no series for an error until it first occurs, and increase() misses that.
-_failures = _chosen(q.DURATION_COUNT, q.FAILED)
-_recent_failures = f"({_failures} unless {_failures} offset 5m) or increase({_failures}[5m]) > 0"
-_FAILURE_KIND = "circuit_breaker_outcome, error_type"
+def _commonest_failure(window: str) -> str:
+    failures = _chosen(q.DURATION_COUNT, q.FAILED)
+    # The histogram has no series for an error until it first occurs, and increase() misses that.
+    recent = f"({failures} unless {failures} offset {window}) or increase({failures}[{window}]) > 0"
+    by_kind = f"sum by ({q.CIRCUIT}, circuit_breaker_outcome, error_type) ({recent})"
+    return f"round(topk by ({q.CIRCUIT}) (1, {by_kind}))"
+
 
 OPEN_SINCE = f"1000 * min by ({q.CIRCUIT}) ({q.both(f'{_last_opened} > 0', _open_now)})"
 OPEN_INSTANCES = q.count_instances(_open_now)
 ALL_INSTANCES = _if_open(q.count_instances(_chosen(q.STATUS, q.CLOSED)))
 OPEN_REJECTIONS = _if_open(_rate(q.CALLS, q.REJECTED))
+# Nothing fails during a long wait, or while a probe hangs.
 OPEN_CAUSE = _if_open(
-    f"topk by ({q.CIRCUIT}) (1, sum by ({q.CIRCUIT}, {_FAILURE_KIND}) ({_recent_failures}))"
+    f"{_commonest_failure('5m')} or on ({q.CIRCUIT}) {_commonest_failure('$__range')}"
 )
 
 _FIRST_THAT_HOLDS = {

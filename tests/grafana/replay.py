@@ -60,9 +60,9 @@ def record(each_second, *, minutes, interval, instances=1, first_sample=0, misse
     ]
 
 
-def expect(expr, second, value):
+def expect(expr, second, value, labels=CIRCUIT):
     """`expr` has this value for the circuit at that time, or no result if it is None."""
-    samples = [] if value is None else [{"labels": CIRCUIT, "value": value}]
+    samples = [] if value is None else [{"labels": labels, "value": value}]
     return {"expr": expr, "eval_time": f"{second}s", "exp_samples": samples}
 
 

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import yaml
@@ -20,6 +21,7 @@ from tests.grafana.board import (
     VARIABLES,
 )
 from tests.support import require
+from tripwatch.demo.script import ACTS, USUAL_DURATION
 from tripwatch.fallbacks import names as fallback_names
 from tripwatch.telemetry import names as telemetry_names
 
@@ -177,6 +179,16 @@ def test_the_mounts_exist_and_make_our_dashboard_the_home_page():
     assert mounts.pop(home)["panels"] == DASHBOARD["panels"]
     assert mounts.pop(f"{PROVISIONING}/alerting/tripwatch.yaml")["groups"]
     assert not mounts
+
+
+def test_each_outage_and_recovery_of_the_stacks_demo_outlasts_the_rate_window():
+    command = COMPOSE["services"]["demo"]["command"]
+    stretch = float(command[command.index("--duration") + 1]) / USUAL_DURATION
+    board = json.loads((FOLDER / "provisioning/demo-dashboard.json").read_text())
+    [resolution] = (each for each in board["templating"]["list"] if each["name"] == "resolution")
+    rate_window = 4 * int(resolution["current"]["value"].removesuffix("s"))
+    for act, following in pairwise(ACTS[1:]):
+        assert (following.start - act.start) * stretch >= rate_window
 
 
 def test_the_stack_is_pinned_local_and_unprivileged():

@@ -6,7 +6,7 @@ import pytest
 
 from grafana.queries import Shown
 from tests.grafana.board import ANNOTATION, PROMQL, fill
-from tests.grafana.replay import call, expect, promtool_test, record
+from tests.grafana.replay import CIRCUIT, call, expect, promtool_test, record
 from tripwatch import ConsecutiveFailures, RejectedError
 
 OPEN = "CircuitBreakerOpen"
@@ -199,6 +199,27 @@ def test_a_trip_between_two_samples_shows_once_on_the_timeline(
         expectations.append(expect(timeline(step), second, shown.value))
         expectations.append(expect(fill(ANNOTATION, span=600, step=step), second, marked))
     promtool_test(tmp_path, series, interval, expectations)
+
+
+def test_an_open_circuit_keeps_its_cause_through_a_long_wait(tmp_path):
+    def trip_once(second, breaker):
+        call(breaker, ok=False, times=8 * (second == 610))
+
+    def failures(error_type, values):
+        name = "circuit_breaker_call_duration_seconds_count"
+        return {"series": f'{name}{labels(error_type)[:-1]}, instance="i0"}}', "values": values}
+
+    def labels(error_type):
+        return f'{{circuit_breaker_outcome="failure", error_type="{error_type}", {CIRCUIT[1:]}'
+
+    def cause(minute, error_type, calls):
+        expr = fill(PROMQL["Open circuits", "E"]["expr"], span=900, step=60)
+        return expect(expr, minute * 60 + 30, calls, labels(error_type))
+
+    series = record(trip_once, minutes=25, interval=60, open_for=3600)
+    series += [failures("Earlier", "1 50x24"), failures("Refused", "1x10 9x14")]
+    # Eight calls, which increase() stretches to the ends of its window.
+    promtool_test(tmp_path, series, 60, [cause(12, "Refused", 10), cause(20, "Refused", 9)])
 
 
 def test_no_graph_draws_more_than_ten_lines_for_a_hundred_circuits(tmp_path):
