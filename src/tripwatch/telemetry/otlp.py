@@ -99,7 +99,7 @@ class _Exit:
     """Runs each shutdown on its own thread, and gives them all one deadline.
 
     The SDK's exit hooks run in turn, and each waits 30 s for a hung collector. The threads start
-    early because Python 3.12 starts none at exit.
+    early because the first releases of Python 3.12 start none at exit.
     """
 
     def __init__(self, timeout: float) -> None:
