@@ -201,7 +201,9 @@ class NaiveBreaker:
 
     def end(self, call, outcome):
         self.active.remove(call)
-        if outcome == "success" and self.is_slow(call):
+        # A stream is judged by its first item, so leaving it early does not excuse a late one.
+        answered = outcome == "success" or (outcome == "ignored" and call.first_item is not None)
+        if answered and self.is_slow(call):
             outcome = "slow"
         self.totals[outcome] += 1
         if outcome == "success":
