@@ -89,6 +89,8 @@ class Call:
     """The spell of the circuit that it may move, if any."""
     probe_of: int | None
     """The outage, while it is an unanswered probe."""
+    spared: bool
+    """Let in under a `max_concurrent` only by shadow mode, so it holds none of those places."""
     has_place: bool = True
     first_item: float | None = None
 
@@ -154,7 +156,9 @@ class NaiveBreaker:
         self.look()
         if self.state == "open":
             return "CircuitOpenError"
-        if len(self.active) >= (self.options.max_concurrent or math.inf):
+        if sum(not call.spared for call in self.active) >= (
+            self.options.max_concurrent or math.inf
+        ):
             return "ConcurrencyLimitError"
         if self.state == "half_open" and not self.is_probe(within) and not self.has_room():
             return "CircuitOpenError"
@@ -182,7 +186,8 @@ class NaiveBreaker:
         if counts:
             self.events.append(Event(self.clock(), "admission"))
         probe_of = self.outage if counts and self.state == "half_open" else None
-        self.active.append(Call(self.clock(), self.spell if counts else None, probe_of))
+        spared = bool(refused and self.options.max_concurrent)
+        self.active.append(Call(self.clock(), self.spell if counts else None, probe_of, spared))
         return self.active[-1]
 
     def deliver(self, call):
