@@ -56,6 +56,10 @@ class Httpx(Face):
         finally:
             response.close()
 
+    async def pieces(self, url, **options):
+        response = await self.start(url, **options)
+        return await asyncio.to_thread(b"".join, response.iter_bytes())
+
     async def close(self):
         self.client.close()
 
@@ -77,6 +81,10 @@ class AsyncHttpx(Httpx):
         finally:
             await response.aclose()
 
+    async def pieces(self, url, **options):
+        response = await self.start(url, **options)
+        return b"".join([piece async for piece in response.aiter_bytes()])
+
     async def close(self):
         await self.client.aclose()
 
@@ -92,10 +100,18 @@ class Requests(Face):
         for scheme in ("http://", "https://"):
             self.client.mount(scheme, BreakerAdapter(breakers, **options))
 
-    async def start(self, url, method="GET", body=None, **options):
+    async def start(self, url, method="GET", body=None, stream=True, **options):
         return await asyncio.to_thread(
-            self.client.request, method, url, data=body, stream=True, **options
+            self.client.request, method, url, data=body, stream=stream, **options
         )
+
+    async def fetch(self, url, **options):
+        response = await self.start(url, stream=False, **options)
+        return Reply(response.status_code, response.content)
+
+    async def pieces(self, url, **options):
+        response = await self.start(url, **options)
+        return await asyncio.to_thread(b"".join, response.iter_content(None))
 
     @asynccontextmanager
     async def open(self, url, **options):
@@ -123,6 +139,10 @@ class Aiohttp(Face):
     async def open(self, url, **options):
         async with await self.start(url, **options) as response:
             yield response.status, response.read
+
+    async def pieces(self, url, **options):
+        async with await self.start(url, **options) as response:
+            return b"".join([piece async for piece in response.content.iter_any()])
 
     async def close(self):
         await self.client.close()

@@ -1,9 +1,16 @@
+import os
 import socket
 
 import pytest
 
 from tests.http.clients import CLIENTS
 from tests.http.server import Server
+
+
+@pytest.fixture(autouse=True)
+def no_proxies(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture

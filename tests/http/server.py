@@ -39,6 +39,15 @@ class Handler(BaseHTTPRequestHandler):
     def end_body(self):
         self.wfile.write(b"5\r\nlast.\r\n0\r\n\r\n" if self.chunked else b"last.")
 
+    def trickle(self, status=200, chunked=False):
+        """A body that is never silent for long, and that outlasts any test."""
+        self.head(status, {"Transfer-Encoding": "chunked"} if chunked else {"Content-Length": 2000})
+        self.wfile.write(b"7d0\r\n" if chunked else b"")
+        for _ in range(2000):
+            self.wfile.write(b".")
+            self.server.released.wait(0.01)
+        self.wfile.write(b"\r\n0\r\n\r\n" if chunked else b"")
+
     def hang(self):
         self.server.released.wait(60)
 

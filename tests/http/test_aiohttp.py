@@ -1,5 +1,7 @@
 """What is particular to aiohttp."""
 
+import asyncio
+
 import aiohttp
 import pytest
 from aiohttp import web
@@ -9,6 +11,7 @@ from tests.http.clients import Aiohttp, only
 from tests.http.server import Handler
 from tests.support import counts, fail
 from tripwatch import CircuitOpenError
+from tripwatch.http.aiohttp import BreakerMiddleware
 
 pytestmark = only(Aiohttp)
 
@@ -78,3 +81,22 @@ async def test_a_websocket_is_a_success_once_it_is_open(client_for, make_breaker
         assert counts(breaker) == {"success": 1}
         await socket.send_str("hello")
         assert await socket.receive_str() == "hello"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(0.05, {}), (None, {"total": 0.3}), (None, {"connect": 0.05})]
+)
+async def test_waiting_for_the_pool_is_not_the_servers_fault(
+    client_for, server, make_breaker, clock, ours, theirs
+):
+    breaker, pool = make_breaker(), aiohttp.TCPConnector(limit=1)
+    server.does(Handler.begin_body, Handler.hang)
+    async with (
+        aiohttp.ClientSession(connector=pool, middlewares=[BreakerMiddleware(breaker)]) as session,
+        session.get(server.url),
+    ):
+        breaker.reconfigure(timeout=ours)
+        asyncio.get_running_loop().call_soon(clock.advance, 5)
+        with pytest.raises(TimeoutError):
+            await session.get(server.url, timeout=aiohttp.ClientTimeout(**theirs))
+    assert counts(breaker) == {"success": 1, "ignored": 1}

@@ -1,14 +1,16 @@
 """What is particular to httpx."""
 
+import pickle
+
 import httpx
 import pytest
 from opentelemetry.trace import get_current_span
 
 from tests.contract import call_spans
-from tests.http.server import Handler
+from tests.http.server import Handler, Server
 from tests.support import counts, run_python
 from tripwatch import BreakerGroup
-from tripwatch.http.httpx import AsyncBreakerTransport, BreakerTransport
+from tripwatch.http.httpx import AsyncBreakerTransport, BreakerTransport, guard_client
 
 
 def test_the_pools_limits_hold_and_waiting_for_it_is_not_the_servers_fault(server, make_breaker):
@@ -82,6 +84,64 @@ async def test_closing_the_client_closes_the_transport_inside(make_breaker):
     async with httpx.AsyncClient(transport=AsyncBreakerTransport(breaker, inner)):
         await httpx.AsyncClient(transport=AsyncBreakerTransport(breaker, inner)).aclose()
     assert inner.closings == 4
+
+
+@pytest.fixture
+def proxy():
+    with Server() as running:
+        running.replies(body=b"by proxy")
+        yield running
+
+
+def test_the_environments_proxy_is_used_as_without_a_breaker(
+    server, proxy, make_breaker, monkeypatch
+):
+    def get():
+        with httpx.Client(transport=BreakerTransport(breaker)) as client:
+            return client.get(server.url).text
+
+    breaker = make_breaker()
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    assert get() == "by proxy"
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    assert (get(), counts(breaker)) == ("fine", {"success": 2})
+
+
+@pytest.mark.parametrize("way", ["proxy", "mounts", "environment"])
+async def test_a_guarded_client_keeps_its_proxy(server, proxy, make_breaker, monkeypatch, way):
+    def guarded(client, transport):
+        ways = {"proxy": proxy.url, "mounts": {"http://": transport(proxy=proxy.url)}}
+        return guard_client(client(**{way: ways[way]} if way in ways else {}), breaker)
+
+    breaker = make_breaker()
+    if way == "environment":
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    with guarded(httpx.Client, httpx.HTTPTransport) as client:
+        assert client.get(server.url).text == "by proxy"
+    async with guarded(httpx.AsyncClient, httpx.AsyncHTTPTransport) as client:
+        assert (await client.get(server.url)).text == "by proxy"
+    assert counts(breaker) == {"success": 2}
+
+
+def test_a_response_read_under_a_timeout_is_a_plain_one(server, make_breaker):
+    breaker = make_breaker(timeout=60, failure_if=lambda response: response.read() == b"fine")
+    with guard_client(httpx.Client(), breaker) as client:
+        response = pickle.loads(pickle.dumps(client.get(server.url)))
+    assert (type(response), response.text) == (httpx.Response, "fine")
+    assert counts(breaker) == {"failure": 1}
+
+
+def test_a_download_that_breaks_while_it_is_uploaded_counts_against_its_source(server):
+    hosts = BreakerGroup("hosts")
+    server.does(Handler.begin_body, Handler.hang_up)
+    with (
+        Server() as target,
+        guard_client(httpx.Client(), hosts) as client,
+        client.stream("GET", server.url) as download,
+        pytest.raises(httpx.RemoteProtocolError),
+    ):
+        client.post(target.url, content=download.iter_bytes())
+    assert [counts(hosts[key]) for key in hosts] == [{"failure": 1}, {"ignored": 1}]
 
 
 def test_a_transport_of_the_other_kind_is_refused(make_breaker):

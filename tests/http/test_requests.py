@@ -3,6 +3,7 @@
 import gzip
 import io
 import pickle
+import random
 import shutil
 from functools import partial
 
@@ -96,3 +97,21 @@ def test_a_response_pickles_and_a_session_says_why_it_does_not(server, make_brea
     assert pickle.loads(pickle.dumps(session.get(server.url))).content == b"fine"
     with pytest.raises(TypeError, match="in each process"):
         pickle.dumps(session)
+
+
+def test_a_body_that_never_ends_or_pauses_is_cut_off(server, make_breaker):
+    def flood(handler):
+        handler.head(200, {"Transfer-Encoding": "chunked"})
+        while True:
+            handler.wfile.write(b"1\r\n.\r\n" * 10_000)
+
+    breaker, server.answer = make_breaker(timeout=0.2), flood
+    with pytest.raises(Requests.timeout_error):
+        Requests(breaker).client.get(server.url)
+    assert counts(breaker) == {"timeout": 1}
+
+
+def test_a_compressed_body_is_whole_under_a_timeout(server, make_breaker):
+    text = random.Random(0).randbytes(50_000) + bytes(500_000)
+    server.replies(body=gzip.compress(text), headers={"Content-Encoding": "gzip"})
+    assert Requests(make_breaker(timeout=60)).client.get(server.url).content == text

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import gc
 import pickle
+import time
 from functools import partial
 
 import httpx
@@ -170,16 +171,27 @@ async def test_a_bad_url_does_not_count(client_for, server, make_breaker, url):
     assert counts(breaker).keys() <= {"ignored"}
 
 
-async def test_a_fault_in_the_callers_upload_does_not_count(client_for, server, make_breaker):
+@pytest.mark.parametrize("kind", [KeyError, FileNotFoundError, ConnectionError, TimeoutError])
+async def test_a_fault_in_the_callers_upload_does_not_count(client_for, server, make_breaker, kind):
     def upload():
         yield b"some"
-        raise KeyError("the caller's own bug")
+        raise kind("the caller's own bug")
 
     breaker = make_breaker()
     server.does(Handler.hang)
-    with pytest.raises(Exception, match="own bug"):
+    with pytest.raises(Exception) as caught:
         await client_for(breaker).fetch(server.url, method="POST", body=upload())
+    assert "own bug" in f"{caught.value} {caught.value.__cause__}"
     assert counts(breaker) == {"ignored": 1}
+
+
+async def test_a_server_that_hangs_up_on_an_upload_counts(client_for, server, make_breaker):
+    breaker = make_breaker()
+    client = client_for(breaker)
+    server.does(Handler.hang_up)
+    with pytest.raises(client.error):
+        await client.fetch(server.url, method="POST", body=(bytes(2**20) for _ in range(64)))
+    assert counts(breaker) == {"failure": 1}
 
 
 # Bodies
@@ -259,6 +271,54 @@ async def test_silence_ends_at_the_shorter_timeout(
     server.does(*steps, Handler.hang)
     with pytest.raises(client.timeout_error):
         await client.fetch(server.url, timeout=theirs)
+    assert counts(breaker) == {"timeout": 1}
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize(("status", "outcome"), [(200, "timeout"), (503, "failure")])
+async def test_a_trickled_body_is_cut_off(
+    client_for, server, make_breaker, chunked, status, outcome
+):
+    breaker = make_breaker(timeout=0.3)
+    client = client_for(breaker)
+    server.does(partial(Handler.trickle, status=status, chunked=chunked))
+    with pytest.raises(client.timeout_error):
+        await client.fetch(server.url)
+    assert counts(breaker) in ({outcome: 1}, {"timeout": 1})  # A busy machine delays the head.
+
+
+@framings
+async def test_a_body_that_comes_in_time_is_whole_and_keeps_its_connection(
+    client_for, server, make_breaker, begin
+):
+    breaker = make_breaker(timeout=60)
+    client = client_for(breaker)
+    server.does(begin, lambda _: time.sleep(0.02), Handler.end_body)
+    assert [await client.fetch(server.url) for _ in range(2)] == [(200, b"firstlast.")] * 2
+    assert (counts(breaker), len(set(server.peers))) == ({"success": 2}, 1)
+
+
+@pytest.mark.parametrize("headers", [{"Transfer-Encoding": "chunked"}, {"Connection": "close"}])
+async def test_a_quiet_stream_is_not_cut_short(client_for, server, make_breaker, headers):
+    def events(handler):
+        handler.head(200, headers)
+        time.sleep(1.3)
+        handler.wfile.write(b"news" if "Connection" in headers else b"4\r\nnews\r\n0\r\n\r\n")
+
+    breaker, server.answer = make_breaker(timeout=1), events
+    assert await client_for(breaker).pieces(server.url) == b"news"
+    assert counts(breaker) == {"success": 1}
+
+
+@pytest.mark.parametrize(("chunked", "ours", "theirs"), [(False, 0.1, None), (True, 600, 0.1)])
+async def test_a_stalled_download_ends_and_a_stream_keeps_its_callers_timeout(
+    client_for, server, make_breaker, chunked, ours, theirs
+):
+    breaker = make_breaker(timeout=ours)
+    client = client_for(breaker)
+    server.does(partial(Handler.begin_body, chunked=chunked), Handler.hang)
+    with pytest.raises(client.timeout_error):
+        await client.pieces(server.url, timeout=theirs)
     assert counts(breaker) == {"timeout": 1}
 
 

@@ -25,7 +25,7 @@ def breaker(make_breaker):
 @pytest.fixture
 def client(breaker, clock, monkeypatch):
     monkeypatch.setattr(time, "sleep", clock.advance)
-    with httpx.Client(transport=BreakerTransport(breaker)) as client:
+    with httpx.Client(transport=BreakerTransport(breaker, httpx.HTTPTransport())) as client:
         yield client
 
 

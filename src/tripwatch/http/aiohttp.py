@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 from tripwatch._extras import needs_extra
@@ -10,11 +11,13 @@ from tripwatch.breaker import errors
 from tripwatch.core.states import FAILURE, IGNORED, TIMEOUT, Outcome
 from tripwatch.http.exchange import (
     FAILURE_STATUSES,
+    LATE_BODY,
     Breakers,
     Circuits,
     Client,
     Exchange,
     Rejection,
+    trail,
 )
 
 with needs_extra("aiohttp"):
@@ -43,10 +46,18 @@ class ConcurrencyLimitError(_Refused, errors.ConcurrencyLimitError):
     """Both a `tripwatch.ConcurrencyLimitError` and an `aiohttp.ClientConnectorError`."""
 
 
-def _blame(error: Exception) -> Outcome:
+def _blame(error: BaseException) -> Outcome | None:
+    through = trail(error)
+    in_upload = "ClientRequest.write_bytes" in through and not any(
+        function.startswith("StreamWriter.") for function in through
+    )
+    if in_upload or "BaseConnector._wait_for_available_connection" in through:
+        return IGNORED
+    if not isinstance(error, Exception):
+        return None
     if isinstance(error, TimeoutError):
         return TIMEOUT
-    # The bare class wraps what the caller's own upload raised, or means that the session closed.
+    # The bare class means that the session closed.
     if isinstance(error, aiohttp.InvalidURL) or type(error) is aiohttp.ClientConnectionError:
         return IGNORED
     theirs = aiohttp.ClientError | HttpProcessingError | ConnectionError
@@ -83,20 +94,38 @@ class BreakerMiddleware:
                     exchange.broke(error.__cause__)
                 raise
         connection, complete = response.connection, response.content.is_eof()
+        if exchange.timeout is not None and connection and not complete and response.status != 101:
+            _limit(response, connection, exchange)
         if exchange.answered(response, response.status, response.headers, complete) and connection:
-            _limit_silence(connection, exchange)
             _watch(response, connection, exchange)
         return response
 
 
-def _limit_silence(connection: Any, exchange: Exchange) -> None:
-    """Shorten `sock_read` for the body."""
-    if exchange.timeout is not None and connection.transport is not None:
+def _limit(response: Any, connection: Any, exchange: Exchange) -> None:
+    kind: type = type(response)
+    response.__class__, response._time_for_body = _with_deadline(kind), exchange.time_for_body()
+    if connection.transport is not None:
         protocol = connection.protocol
-        protocol.read_timeout = exchange.shorten(protocol.read_timeout or None)
+        protocol.read_timeout = exchange.silence(protocol.read_timeout or None, response.headers)
         # If the buffer is full it is the reader who is silent. The timer starts when it resumes.
         if connection.transport.is_reading():
             protocol.start_timeout()
+
+
+@cache
+def _with_deadline(kind: Any) -> type:
+    """A session's `response_class`, with a deadline for `read`, and so for `text` and `json`."""
+
+    async def read(self: Any) -> Any:
+        late = aiohttp.ServerTimeoutError(LATE_BODY)
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(self._time_for_body, self.content.set_exception, late)
+        try:
+            return await kind.read(self)
+        finally:
+            timer.cancel()
+
+    return type(kind.__name__, (kind,), {"read": read, "__slots__": ()})
 
 
 def _watch(response: aiohttp.ClientResponse, connection: Any, exchange: Exchange) -> None:

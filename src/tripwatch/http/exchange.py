@@ -2,10 +2,15 @@
 
 A failing status is settled at once. A good one is like a stream's first item: it passes a probe
 and stops the clock of `slow_after`, and the call is settled when the body ends.
+
+`timeout` is a deadline for a body that is read whole. One that is read piece by piece is a stream,
+and may last as long as it likes.
 """
 
 from collections.abc import Callable, Collection, Mapping
 from contextvars import copy_context
+from time import monotonic
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -22,6 +27,7 @@ from tripwatch.telemetry.faults import error_type_of
 Breakers: TypeAlias = CircuitBreaker | BreakerGroup
 
 FAILURE_STATUSES = frozenset(filter(is_http_failure, range(100, 1000)))
+LATE_BODY = "the body did not come within the breaker's timeout"
 
 _PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 # Any other method is the caller's own text.
@@ -44,8 +50,24 @@ class Client(NamedTuple):
 
     circuit_open: type[errors.CircuitOpenError]
     concurrency_limit: type[errors.ConcurrencyLimitError]
-    blame: Callable[[Exception], Outcome]
-    """What an error means: a timeout, a failure, or ignored as the client's own fault."""
+    blame: Callable[[BaseException], Outcome | None]
+    """What an error means: a timeout, a failure, or ignored as the client's own fault.
+
+    None leaves it to the breaker, as for a cancellation.
+    """
+
+
+def trail(error: object) -> set[str]:
+    """The functions that an error and its causes came through.
+
+    Clients raise the same types for their own troubles as for the server's, so only this tells.
+    """
+    functions: set[str] = set()
+    for _ in range(8):  # Causes can form a loop.
+        if isinstance(error, BaseException):
+            functions.update(frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__))
+            error = error.__cause__
+    return functions
 
 
 class Circuits:
@@ -96,7 +118,16 @@ class Circuits:
 class Exchange:
     """An admitted request. Send it in a `with` block, then tell of the response and its body."""
 
-    __slots__ = ("_breaker", "_call", "_circuits", "_context", "_scope", "_status", "timeout")
+    __slots__ = (
+        "_began",
+        "_breaker",
+        "_call",
+        "_circuits",
+        "_context",
+        "_scope",
+        "_status",
+        "timeout",
+    )
 
     def __init__(self, circuits: Circuits, breaker: CircuitBreaker, call: Call) -> None:
         # The breaker is held so that it outlives being dropped by its group.
@@ -104,6 +135,7 @@ class Exchange:
         self._status: Fields | None = None
         self._context = copy_context()
         self.timeout = call.gate.settings.timeout
+        self._began = monotonic()
 
     def shorten(self, timeout: Any) -> Any:
         """The shorter of the caller's timeout and the breaker's."""
@@ -111,6 +143,17 @@ class Exchange:
             return self.timeout if timeout is None else timeout
         # Anything but a number is left for the client to refuse.
         return min(timeout, self.timeout) if isinstance(timeout, int | float) else timeout
+
+    def time_for_body(self) -> float:
+        """What the head has left of `timeout`. Ask as soon as it has come."""
+        assert self.timeout is not None
+        left = self._began + self.timeout - monotonic()
+        # A long upload or the client's own retries were let through, so do not waste their answer.
+        return left if left > 0 else self.timeout
+
+    def silence(self, theirs: Any, headers: Mapping[str, str]) -> Any:
+        """How long a streamed body may be quiet. An event stream may; a download has stalled."""
+        return self.shorten(theirs) if "Content-Length" in headers else theirs
 
     def __enter__(self) -> Self:
         self._scope = self._call.enter()
@@ -156,7 +199,7 @@ class Exchange:
 
     def broke(self, error: BaseException) -> None:
         call = self._call
-        blame = self._circuits.client.blame(error) if isinstance(error, Exception) else None
+        blame = self._circuits.client.blame(error)
         if blame is IGNORED or (blame is TIMEOUT and not call.ignores(error)):
             call.settle(blame, error_type_of(error), error, self._status)
         elif not isinstance(error, GeneratorExit):  # That reader may yet close the response.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator
 from contextlib import closing
+from time import monotonic
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
@@ -10,11 +11,13 @@ from tripwatch.breaker import errors
 from tripwatch.core.states import FAILURE, IGNORED, TIMEOUT, Outcome
 from tripwatch.http.exchange import (
     FAILURE_STATUSES,
+    LATE_BODY,
     Breakers,
     Circuits,
     Client,
     Exchange,
     Rejection,
+    trail,
 )
 
 with needs_extra("requests"):
@@ -40,11 +43,16 @@ class ConcurrencyLimitError(_Refused, errors.ConcurrencyLimitError):
     """Both a `tripwatch.ConcurrencyLimitError` and a `requests.ConnectionError`."""
 
 
-def _blame(error: Exception) -> Outcome:
+def _blame(error: BaseException) -> Outcome | None:
+    if not isinstance(error, Exception):
+        return None
     # requests wraps urllib3's errors, which wrap the last attempt's, and says less each time.
     cause = error.args[0] if isinstance(error, requests.RequestException) and error.args else error
     if isinstance(cause, wire.MaxRetryError):
         cause = cause.reason
+    through = trail(cause).union(*map(trail, getattr(cause, "args", ())))
+    if "HTTPConnection.request" in through and "HTTPConnection.send" not in through:
+        return IGNORED  # From the caller's own upload.
     if isinstance(cause, wire.EmptyPoolError | wire.ClosedPoolError | wire.LocationValueError):
         return IGNORED
     if isinstance(error, requests.Timeout) or isinstance(cause, wire.ReadTimeoutError):
@@ -88,6 +96,8 @@ class BreakerAdapter(HTTPAdapter):
             response = super().send(request, stream, _shorter(timeout, exchange), *args, **kwargs)
         raw = response.raw
         complete = type(raw) is not urllib3.HTTPResponse or raw.length_remaining == 0
+        if exchange.timeout is not None and not complete:
+            _limit(raw, exchange, _read_timeout(timeout), stream)
         if exchange.answered(response, response.status_code, response.headers, complete):
             _Body.watch(raw, exchange)
         return response
@@ -104,6 +114,43 @@ def _shorter(timeout: Any, exchange: Exchange) -> Any:
     if isinstance(timeout, tuple):
         return tuple(map(exchange.shorten, timeout))
     return exchange.shorten(timeout)
+
+
+def _read_timeout(timeout: Any) -> float | None:
+    if isinstance(timeout, urllib3.Timeout):
+        timeout = timeout.clone()
+        timeout.start_connect()
+        timeout = timeout.read_timeout
+    seconds: float | None = timeout[1] if isinstance(timeout, tuple) else timeout
+    return seconds
+
+
+def _limit(raw: Any, exchange: Exchange, theirs: float | None, is_stream: bool) -> None:
+    if raw.connection is None or raw.isclosed():
+        return  # A mock, or there is nothing more to come.
+    # Not `connection.sock`, which is gone if the server said `Connection: close`.
+    set_timeout = raw._fp.fp.raw._sock.settimeout
+    if is_stream:
+        set_timeout(exchange.silence(theirs, raw.headers))
+        return
+    deadline = monotonic() + exchange.time_for_body()
+
+    # In place of `raw.stream`, each of whose reads lasts for as long as bytes trickle in.
+    def stream(amt: Any = 2**16, decode_content: Any = None) -> Generator[bytes, None, None]:
+        del raw.stream
+        while True:
+            if not raw.isclosed():
+                if (left := deadline - monotonic()) <= 0:
+                    exchange.broke(late := wire.ReadTimeoutError(raw._pool, "", LATE_BODY))
+                    raw.close()
+                    raw.release_conn()
+                    raise late
+                set_timeout(min(left, theirs or left))
+            if not (piece := raw.read1(amt, decode_content)):
+                return
+            yield piece
+
+    raw.stream = stream
 
 
 class _Body(urllib3.HTTPResponse):
