@@ -3,6 +3,7 @@
 from collections.abc import Coroutine
 from typing import Any
 
+from tripwatch._collector import collecting, is_finalising
 from tripwatch.breaker.call import Call, verdicts
 from tripwatch.breaker.circuit import breakers
 from tripwatch.breaker.classify import is_rejection
@@ -27,6 +28,7 @@ class Attempt:
         "admitted",
         "args",
         "cache_keys",
+        "id",
         "kwargs",
         "last_call",
         "rejections",
@@ -37,25 +39,26 @@ class Attempt:
     def __init__(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.target, self.args, self.kwargs = target, args, kwargs
         self.cache_keys: dict[object, object] = {}
+        self.id: str | None = None
+        """A stored call's id while it is replayed, or "" for a live call that could be deferred."""
         self.last_call: Call | None = None
         self.rejections: dict[str, Gate] = {}
         self.admitted = self.turned_away = False
         self._trouble = self._trouble_in_body = CLEAN
 
     def __enter__(self) -> None:
-        outer = getattr(verdicts.get(), "__self__", None)
-        while (
-            outer is not None and not outer._listening
-        ):  # Or tasks that beget tasks would pile up.
+        outer = _current()
+        while outer and not outer._listening:  # Or tasks that beget tasks would pile up.
             outer = outer._outer
         self._outer: Attempt | None = outer
-        self._listening = True
+        self._listening: bool = True
         self._token = verdicts.set(self._hear)
 
     def __exit__(self, *exception: object) -> None:
         self._listening = False  # A task that the function started may outlive it.
         try:
-            verdicts.reset(self._token)
+            if not (collecting and is_finalising()):
+                verdicts.reset(self._token)
         except ValueError:
             return  # Finalised from another task or thread, whose context was never changed.
         finally:
@@ -73,7 +76,9 @@ class Attempt:
             elif direct and call.subject is self.target.body:
                 self.admitted = True
                 # Under a retry decorator, only the last run of the body made the result.
-                self._trouble_in_body, self._trouble = self._trouble, CLEAN
+                # If that raised, the result is some other decorator's.
+                self._trouble_in_body = self._trouble if error is None else FAILED_RESULT
+                self._trouble = CLEAN
         if (outer := self._outer) is not None:
             # Two fallbacks stacked on a function hear one call; a recursive call is another.
             outer._hear(call, outcome, error, direct and outer.target.has_layer(self.target.fn))
@@ -112,7 +117,19 @@ class Attempt:
                 return gate
         if self.last_call is not None:
             return self.last_call.gate
-        return None if self.target.breaker is None else self.target.breaker._gate
+        return self.target.gate
+
+
+def _current() -> Attempt | None:
+    return getattr(verdicts.get(), "__self__", None)
+
+
+def deferred_id() -> str | None:
+    """While a call is being replayed, the id on its receipt. Otherwise None."""
+    attempt = _current()
+    while attempt and attempt.id is None:
+        attempt = attempt._outer
+    return attempt.id if attempt and attempt.id else None
 
 
 def _trouble(outcome: Outcome, error: BaseException | None) -> int:

@@ -25,7 +25,7 @@ from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co, finish
 from tripwatch.fallbacks.signals import Voice
 from tripwatch.fallbacks.target import Target, too_lazy
-from tripwatch.telemetry.faults import FaultLog, error_type_of
+from tripwatch.telemetry.faults import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
 
 P = ParamSpec("P")
@@ -53,7 +53,6 @@ class Fallback(Generic[T_co]):
             each if isinstance(each, Handler) else FunctionHandler(each) for each in handlers
         ]
         self._selects = as_test("on", on)
-        self._faults = FaultLog("fallback", None)
 
     @overload
     def __call__(
@@ -101,9 +100,9 @@ class Fallback(Generic[T_co]):
             raise too_lazy(f"{target.name} is a generator")
         for handler in self._handlers:
             handler.attach(target)
-            if target.breaker is not None:  # Exported at zero, or a rate would miss the first use.
+            if target.gate is not None:  # Exported at zero, or a rate would miss the first use.
                 for outcome in (names.ANSWERED, names.PASSED, names.FAILED):
-                    Voice(target.breaker._gate).count(handler.label, outcome, 0)
+                    Voice(target.gate).count(handler.label, outcome, 0)
         return target
 
     def _begin(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
@@ -129,8 +128,7 @@ class Fallback(Generic[T_co]):
                 return True
             return bool(self._selects(error))
         except Exception as fault:
-            gate = attempt.gate_behind(error)
-            (self._faults if gate is None else gate.faults)("a fallback's `on`", fault)
+            Voice(attempt.gate_behind(error)).faults("a fallback's `on`", fault)
             return False
 
     async def _answer(self, attempt: Attempt, error: Exception) -> Any:

@@ -54,6 +54,9 @@ class Defer(Handler[Receipt]):
             raise TypeError("a lambda has no name to store its calls under; give Defer a `name`")
         self._queue._register(self._name or target.name, target)
 
+    def before(self, attempt: Attempt) -> None:
+        attempt.id = ""  # Or two calls made by one replayed call would look like repeats of it.
+
     async def answer(self, attempt: Attempt, error: Exception, notes: dict[str, Any]) -> Receipt:
         if not attempt.never_began:
             raise error

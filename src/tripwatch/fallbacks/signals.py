@@ -9,6 +9,7 @@ from typing import Any
 from opentelemetry.context import attach, detach
 from opentelemetry.trace import Link, Span, StatusCode, get_current_span, set_span_in_context
 
+from tripwatch._collector import is_finalising
 from tripwatch.breaker.gate import Gate
 from tripwatch.fallbacks import names
 from tripwatch.telemetry.config import Fields, Telemetry
@@ -27,16 +28,18 @@ def _global_outlets() -> tuple[Outlets, FaultLog]:
 class Voice:
     """Speaks for a breaker, or with none, to the global providers. No method raises."""
 
-    __slots__ = ("_faults", "_fields", "_labels", "_outlets")
+    __slots__ = ("_fields", "_labels", "_outlets", "faults")
 
     def __init__(self, gate: Gate | None) -> None:
         self._outlets: Outlets | None = None
         self._fields: Fields = {}
         self._labels: Fields = {}
         if gate is None:
-            self._outlets, self._faults = _global_outlets()
-        elif (reporter := gate.reporter) is not None:
-            self._outlets, self._faults = reporter.outlets, reporter.faults
+            self._outlets, self.faults = _global_outlets()
+            return
+        self.faults = gate.faults
+        if (reporter := gate.reporter) is not None:
+            self._outlets = reporter.outlets
             self._fields, self._labels = reporter.own_fields, reporter.series.fields
 
     def count(self, handler: str, outcome: str, times: int = 1) -> None:
@@ -51,7 +54,7 @@ class Voice:
             labels = {**self._labels, names.HANDLER: handler, names.OUTCOME: outcome}
             meters.extras[names.FALLBACKS].add(times, labels)
         except Exception as fault:
-            self._faults("the fallback counter", fault)
+            self.faults("the fallback counter", fault)
 
     def log(self, level: int, event: str, fields: Fields) -> None:
         if self._outlets is None:
@@ -60,7 +63,7 @@ class Voice:
             if (logger := self._outlets.logger_for(level)) is not None:
                 write(logger, level, event, {**self._fields, **fields, **trace_ids(None)})
         except Exception as fault:
-            self._faults("logging", fault)
+            self.faults("logging", fault)
 
     @contextmanager
     def span(
@@ -75,14 +78,18 @@ class Voice:
         try:
             yield
         finally:
-            detach(token)
-            try:
-                span.set_attributes(fields)
-                if ERROR_TYPE in fields:
-                    span.set_status(StatusCode.ERROR)
-                span.end()
-            except Exception as fault:
-                self._faults("tracing", fault)
+            if not is_finalising():
+                detach(token)
+                self._end(span, fields)
+
+    def _end(self, span: Span, fields: dict[str, Any]) -> None:
+        try:
+            span.set_attributes(fields)
+            if ERROR_TYPE in fields:
+                span.set_status(StatusCode.ERROR)
+            span.end()
+        except Exception as fault:
+            self.faults("tracing", fault)
 
     def _start(self, event: str, links: Sequence[Link]) -> Span | None:
         try:
@@ -94,10 +101,12 @@ class Voice:
             name = f"{event} {self._fields[NAME]}" if self._fields else event
             return tracer.start_span(name, attributes=self._fields, links=links)
         except Exception as fault:
-            self._faults("tracing", fault)
+            self.faults("tracing", fault)
             return None
 
     def fell_back(self, fields: dict[str, Any]) -> None:
+        if is_finalising():
+            return  # Nobody was waiting for the answer.
         outcome = fields[names.OUTCOME]
         self.count(fields[names.HANDLER], outcome)
         # As quiet as the rejection behind it, since there is one for each call of an outage.

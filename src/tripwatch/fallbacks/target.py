@@ -18,7 +18,8 @@ class Target:
         self.fn = fn
         self.name = function_name(fn)
         self.is_async = is_kind(fn, inspect.iscoroutinefunction)
-        self.breaker = _breaker_of(fn)
+        outermost = _breaker_of(fn)
+        self.gate = None if outermost is None else outermost._gate
         self.guarded: list[Function] = []
         """The layers beneath it that a breaker may be guarding, ending with the body."""
         # `functools.wraps` hands `circuit_breaker` outwards, so the first layer without it is

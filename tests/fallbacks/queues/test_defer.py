@@ -10,7 +10,16 @@ import tenacity
 
 from tests.support import boom
 from tripwatch import CircuitOpenError, fallback
-from tripwatch.fallbacks import Default, Defer, LastGood, RabbitMQQueue, Receipt, SQLiteQueue
+from tripwatch.fallbacks import (
+    Default,
+    Defer,
+    LastGood,
+    RabbitMQQueue,
+    Receipt,
+    Replayed,
+    SQLiteQueue,
+    deferred_id,
+)
 
 pytestmark = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
 
@@ -168,3 +177,27 @@ def test_what_could_never_be_replayed_is_refused_at_decoration(queue, shut):
 def test_misuse_is_named(queue, misuse, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         misuse(queue)
+
+
+@pytest.mark.parametrize("failure_on", [OSError, KeyError])
+def test_a_replay_that_an_inner_fallback_answers_is_not_done(queue, make_breaker, failure_on):
+    breaker = make_breaker(failure_on=failure_on)
+    work = fallback(Defer(queue))(fallback(Default(None), on=KeyError)(breaker({}.__getitem__)))
+    breaker.force_open(), work("missing"), breaker.reset()
+    assert (queue.replay(), queue.depth().waiting) == (Replayed(failed=1), 1)
+
+
+def test_a_live_call_made_by_a_replayed_one_does_not_take_its_id(queue, make_breaker):
+    breaker, seen = make_breaker(), []
+    send = fallback(Defer(queue, name="send"))(make_breaker("inner")(deferred_id))
+    helper = fallback(Default(None))(deferred_id)
+
+    @fallback(Defer(queue))
+    @breaker
+    def send_all():
+        seen.extend([send(), helper(), deferred_id()])
+
+    breaker.force_open()
+    receipt = send_all()
+    breaker.reset(), queue.replay()
+    assert seen == [None, receipt.id, receipt.id]

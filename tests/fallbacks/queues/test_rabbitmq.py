@@ -137,7 +137,14 @@ def test_an_unreachable_broker_is_an_error_that_hides_the_password(make_mailer, 
 
 
 @pytest.mark.parametrize(
-    "url", ["http://me:secret@127.0.0.1", "amqp://me:secret/x@127.0.0.1", None]
+    "url",
+    [
+        "http://me:secret@127.0.0.1",
+        "amqp://me:secret/x@127.0.0.1",
+        "amqp://me:1/secret@127.0.0.1",
+        "amqp://me:1#secret@127.0.0.1",
+        None,
+    ],
 )
 def test_a_bad_url_is_refused_without_being_shown(url):
     with pytest.raises(ValueError, match="AMQP address") as caught:

@@ -68,6 +68,42 @@ def test_a_deleted_file_is_made_again_before_a_receipt_is_given(mailer, make_que
     assert make_queue().depth().waiting == 1
 
 
+def test_a_file_that_another_process_made_again_gets_the_calls(
+    mailer, make_queue, make_mailer, tmp_path
+):
+    mailer.defer(1)
+    for file in tmp_path.iterdir():
+        file.unlink()
+    other = make_mailer(queue := make_queue())
+    other.defer(2), mailer.defer(3)
+    queue.replay(rate=None)
+    assert other.sent == [2, 3]
+
+
+def test_a_replay_removes_no_other_call_from_a_file_that_was_made_again(
+    queue, mailer, make_breaker, tmp_path
+):
+    breaker = make_breaker("cleaner")
+
+    @fallback(Defer(queue))
+    @breaker
+    def clean():
+        for file in tmp_path.iterdir():
+            file.unlink()
+        mailer.defer(1)
+
+    breaker.force_open(), clean(), breaker.reset()
+    queue.replay(1)
+    assert queue.depth().waiting == 1
+
+
+def test_a_damaged_time_does_not_hide_the_depth(address, queue, mailer):
+    mailer.defer(1)
+    with connect(address) as database:
+        database.execute("UPDATE calls SET stored_at = 'noon'")
+    assert queue.depth().waiting == 1
+
+
 @pytest.mark.parametrize(
     "payload", [b"\x80\x04pickle", b"[]", b'{"version":2}', b'{"version":1}', b"[" * 100_000]
 )

@@ -8,6 +8,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from tripwatch._collector import is_finalising
 from tripwatch._fork import tell_of_forks
 from tripwatch.fallbacks.handler import finish
 from tripwatch.fallbacks.queues.storage import Cursor, QueueError, Storage
@@ -62,8 +63,9 @@ class Clerk:
     async def release(self, cursor: Cursor, on_loop: bool) -> None:
         """Close the cursor, even if the wait for that is cut short."""
         self.submit(cursor.close)
-        with suppress(QueueError):
-            await self.ask(lambda: None, on_loop)
+        if not is_finalising():
+            with suppress(QueueError):
+                await self.ask(lambda: None, on_loop)
 
     def stop(self) -> None:
         with self._lock:

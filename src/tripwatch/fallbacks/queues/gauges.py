@@ -72,7 +72,6 @@ def _observe(meters: Meters, read: Read, options: CallbackOptions) -> list[Obser
         observation
         for reference in _live.copy()
         if (gauges := reference()) is not None
-        # The global provider goes by several objects, and only one of them is called back.
-        if gauges.meters is meters or (meters._is_global() and gauges.meters._is_global())
+        if meters.serves(gauges.meters)
         for observation in gauges.observations(read)
     ]

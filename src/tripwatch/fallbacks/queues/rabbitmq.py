@@ -177,7 +177,12 @@ class RabbitMQCursor:
 def _parse(url: str) -> Any:
     with suppress(ValueError, TypeError, AttributeError, SyntaxError):
         parts = urlsplit(url)
-        if parts.scheme in ("amqp", "amqps") and parts.hostname:
+        # An unescaped / or # in a password would make parts of it the address, which errors show.
+        is_whole = "@" in parts.netloc or "@" not in url
+        if parts.scheme in ("amqp", "amqps") and parts.hostname and is_whole:
             return pika.URLParameters(url)
     # Neither the URL nor the parser's error is shown, since they can hold the password.
-    raise ValueError("url is not an AMQP address; give one like amqp://user:password@host:5672/%2F")
+    raise ValueError(
+        "url is not an AMQP address; give one like amqp://user:password@host:5672/%2F, "
+        "with the password percent-encoded"
+    )

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,13 +42,6 @@ MAX_STEPPED_ASIDE = 100
 DONE, FAILED, POSTPONED, REJECTED = "done", "failed", "postponed", "rejected"
 _LEVELS = {SET_ASIDE: logging.WARNING, FAILED: logging.INFO, POSTPONED: logging.INFO}
 
-_call_id: ContextVar[str | None] = ContextVar("deferred_id", default=None)
-
-
-def deferred_id() -> str | None:
-    """While a call is being replayed, the id on its receipt. Otherwise None."""
-    return _call_id.get()
-
 
 @dataclass(frozen=True, slots=True)
 class Replayed:
@@ -69,7 +61,7 @@ class Replayer:
 
     def voice(self, function: str = "") -> Voice:
         target = self.functions.get(function) or next(iter(self.functions.copy().values()), None)
-        return Voice(target.breaker._gate if target and target.breaker else None)
+        return Voice(target.gate if target else None)
 
     def check_runnable(self, on_loop: bool) -> None:
         for name, target in self.functions.copy().items():
@@ -82,12 +74,13 @@ class Replayer:
     def report_stranger(self, function: str) -> None:
         if function not in self._strangers and len(self._strangers) < 100:
             self._strangers.add(function)
-            fields = {
-                names.QUEUE_NAME: self.name,
-                FUNCTION: checks.printable(function),
-                REASON: "no such function is registered here; its calls stay in the queue",
-            }
-            self.voice().log(logging.WARNING, names.REPLAY_EVENT, fields)
+            reason = "no such function is registered here; its calls stay in the queue"
+            self.warn({FUNCTION: checks.printable(function), REASON: reason})
+
+    def warn(self, fields: dict[str, Any]) -> None:
+        self.voice().log(
+            logging.WARNING, names.REPLAY_EVENT, {names.QUEUE_NAME: self.name} | fields
+        )
 
     async def replay(self, limit: int | None, pacer: Pacer) -> Replayed:
         self.check_runnable(pacer.on_loop)
@@ -185,7 +178,8 @@ class _Run:
     async def _run(self, call: DeferredCall, target: Target) -> tuple[str, str | None]:
         # Copied, since a function may change its arguments and then fail.
         args, kwargs = deepcopy((call.args, call.kwargs))
-        attempt, token = Attempt(target, tuple(args), kwargs), _call_id.set(call.id)
+        attempt = Attempt(target, tuple(args), kwargs)
+        attempt.id = call.id
         error_type, in_outage = None, False
         try:
             with attempt:
@@ -200,8 +194,6 @@ class _Run:
             if isinstance(error, asyncio.CancelledError) and self._is_cancelled():
                 raise
             error_type, in_outage = error_type_of(error), is_rejection(error)
-        finally:
-            _call_id.reset(token)
         if attempt.never_began:
             return REJECTED, None
         if error_type is None and attempt.trouble != FAILED_RESULT:

@@ -52,14 +52,23 @@ class SQLiteStorage:
         self.turn: sqlite3.Connection | None = None
         """Holds a lock that lets one replayer at a time in, and that dies with its process."""
         self._connection: sqlite3.Connection | None = None
+        self._file: int | None = None
         self.lock = threading.RLock()
         _forks.add(self)
 
     def run(self, statement: str, *values: object) -> list[Any]:
         with self.lock:
+            if self._file != self._file_at_path():  # Or nobody could read what is written.
+                self.close()
             if self._connection is None:
-                self._connection = self._connect()
+                self._connection, self._file = self._connect(), self._file_at_path()
             return self._connection.execute(statement, values).fetchall()
+
+    def _file_at_path(self) -> int | None:
+        try:
+            return self.path.stat().st_ino
+        except FileNotFoundError:
+            return None
 
     def _connect(self) -> sqlite3.Connection:
         with suppress(FileExistsError):
@@ -105,8 +114,6 @@ class SQLiteStorage:
                 time.sleep(0.01)
 
     def put(self, entry: Entry, max_size: int) -> bool:
-        if not self.path.exists():  # Or receipts would be given for rows that nobody can read.
-            self.close()
         with self.lock:
             self.run(
                 "INSERT INTO calls (payload, function, stored_at, state) "
@@ -119,7 +126,7 @@ class SQLiteStorage:
 
     def measure(self) -> tuple[int, int, float | None]:
         total = "(SELECT calls FROM totals WHERE state = ?)"
-        oldest = "(SELECT MIN(stored_at) FROM calls WHERE state = ?)"
+        oldest = "(SELECT CAST(MIN(stored_at) AS REAL) FROM calls WHERE state = ?)"
         (row,) = self.run(f"SELECT {total}, {total}, {oldest}", WAITING, SET_ASIDE, WAITING)
         return row[0], row[1], row[2]
 
@@ -150,7 +157,7 @@ class SQLiteStorage:
 class SQLiteCursor:
     def __init__(self, storage: SQLiteStorage, state: str) -> None:
         self._storage, self._state = storage, state
-        self._position = 0
+        self._position, self._payload = 0, b""
         self._turn: sqlite3.Connection | None = None
 
     def next(self, skipping: Collection[str]) -> DeferredCall | None:
@@ -167,22 +174,21 @@ class SQLiteCursor:
         )
         if not rows:
             return None
-        self._position, payload = rows[0]
-        return decode(payload)
+        self._position, self._payload = rows[0]
+        return decode(self._payload)
 
     def remove(self) -> None:
-        self._storage.run(
-            "DELETE FROM calls WHERE position = ? AND state = ?", self._position, self._state
-        )
+        self._change("DELETE FROM calls")
 
     def move(self, state: str, entry: Entry) -> None:
+        columns = "payload = ?, function = ?, stored_at = ?, state = ?"
+        self._change(f"UPDATE calls SET {columns}", *entry, state)
+
+    def _change(self, statement: str, *values: object) -> None:
+        # If the file has been made again, the position is another call's.
+        row = "position = ? AND state = ? AND CAST(payload AS BLOB) = ?"
         self._storage.run(
-            "UPDATE calls SET payload = ?, function = ?, stored_at = ?, state = ? "
-            "WHERE position = ? AND state = ?",
-            *entry,
-            state,
-            self._position,
-            self._state,
+            f"{statement} WHERE {row}", *values, self._position, self._state, self._payload
         )
 
     def close(self) -> None:

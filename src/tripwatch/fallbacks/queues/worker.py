@@ -1,12 +1,10 @@
 """Replaying in the background."""
 
 import asyncio
-import logging
 import threading
 from contextvars import Context
 from typing import Self
 
-from tripwatch.fallbacks import names
 from tripwatch.fallbacks.handler import finish
 from tripwatch.fallbacks.queues.pacer import Pacer
 from tripwatch.fallbacks.queues.replay import Replayer
@@ -15,6 +13,7 @@ from tripwatch.telemetry.names import ERROR_TYPE, REASON
 
 # After this many calls it starts from the front again, where some may have become ready.
 BATCH = 500
+TROUBLE = "the worker cannot replay, and will keep trying; `queue.replay()` raises the error"
 
 
 class Worker:
@@ -45,12 +44,8 @@ class Worker:
                     continue
             except Exception as error:
                 if not in_trouble:
-                    fields = {
-                        names.QUEUE_NAME: replayer.name,
-                        REASON: f"the worker cannot replay, and will keep trying: {error}",
-                        ERROR_TYPE: error_type_of(error),
-                    }
-                    replayer.voice().log(logging.WARNING, names.REPLAY_EVENT, fields)
+                    cause = error_type_of(error.__cause__ or error)
+                    replayer.warn({REASON: TROUBLE, ERROR_TYPE: cause})
                 in_trouble = True
             await pacer.rest(self._interval)
 
