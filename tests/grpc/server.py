@@ -13,7 +13,7 @@ STATUSES = {"fail": StatusCode.UNAVAILABLE, "decline": StatusCode.NOT_FOUND}
 
 
 class Server:
-    """Behaviours: succeed, fail, decline, a status's name, break, hang, stall, flood and hurry."""
+    """Behaviours: succeed, fail, decline, a status, break, hang, choke, stall, flood and hurry."""
 
     def __init__(self, port=0, credentials=None):
         self.calls = []
@@ -52,7 +52,7 @@ class Server:
 
     def _stream_stream(self, requests, context):
         behaviour = next(requests).split()[0].decode()
-        if behaviour not in ("hurry", "break"):
+        if behaviour not in ("hurry", "break", "choke"):
             list(requests)
         call = Handled(context)
         self.calls.append(call)
@@ -60,7 +60,7 @@ class Server:
         context.set_trailing_metadata(self.trailers)
         if status := STATUSES.get(behaviour) or StatusCode.__members__.get(behaviour):
             context.abort(status, MARKER)
-        if behaviour == "hang":
+        if behaviour in ("hang", "choke"):
             call.ended.wait()
         yield MARKER.encode()
         if behaviour == "break":

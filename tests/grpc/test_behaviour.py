@@ -17,7 +17,6 @@ from tripwatch import CircuitBreaker, CircuitOpenError
 
 futures = forms(lambda form: form.style == "future")
 streams = forms(lambda form: form.streams)
-single_responses = forms(lambda form: not form.streams)
 
 
 @futures
@@ -103,22 +102,6 @@ async def test_a_stream_cancelled_unread_is_no_hang(
     assert counts(breaker) == {"ignored": 1}
 
 
-@forms(lambda form: form.style == "write" and not form.streams)
-async def test_a_long_upload_that_is_cancelled_is_no_hang(form, open_channel, make_breaker, clock):
-    breaker, paused = make_breaker(), asyncio.Event()
-
-    async def requests():
-        yield b"succeed"
-        paused.set()
-        await asyncio.Future()
-
-    call = open_channel(breaker).stream_unary("/test.Shop/stream_unary")(requests())
-    await paused.wait()
-    clock.advance(60)
-    call.cancel()
-    assert counts(breaker) == {"ignored": 1}
-
-
 @forms(lambda form: form.is_aio)
 async def test_a_hung_server_under_wait_for_trips_the_circuit(
     form, server, open_channel, make_breaker, clock
@@ -174,7 +157,7 @@ async def test_a_deadline_shorter_than_a_usual_call_is_ignored(
     assert counts(breaker)[outcome] == 1
 
 
-@single_responses
+@forms(lambda form: form.shape == "unary_unary")
 @pytest.mark.parametrize(("ours", "callers"), [(100, None), (100, 900), (900, 100)])
 async def test_the_shorter_deadline_is_sent(
     form, server, open_channel, make_breaker, ours, callers
@@ -217,6 +200,34 @@ async def test_the_breakers_timeout_does_not_cut_a_stream_short(
     threading.Timer(0.6, server.calls[0].resume.set).start()
     assert await form.finish(call, []) == [b"last"]
     assert counts(breaker) == {"success": 1}
+
+
+@forms(lambda form: form.streams and not form.is_aio and not form.uploads)
+async def test_a_sync_stream_is_read_on_the_callers_thread_under_a_timeout(
+    form, server, open_channel, make_breaker, monkeypatch
+):
+    channel, started = open_channel(make_breaker(timeout=60)), []
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda it: (started.append(it.name), start(it)))
+    for _ in range(10):
+        await form.call(channel)
+    assert sum(name.startswith("tripwatch") for name in started) <= 1
+
+
+@forms(lambda form: not form.blocks and not form.is_aio)
+async def test_a_call_that_the_collector_finalises_is_cancelled_and_reported_later(
+    form, server, open_channel, make_breaker, signals
+):
+    breaker = make_breaker(timeout=60)
+    channel = open_channel(breaker)
+    cycle = [await form.start(channel, "hang")]
+    cycle.append(cycle)
+    await until(lambda: server.calls)
+    del cycle
+    gc.collect()
+    await until(server.calls[0].ended.is_set)
+    assert await until(lambda: counts(breaker)) == {"ignored": 1}
+    await reported(signals)
 
 
 @streams

@@ -1,6 +1,7 @@
 """With TLS, other interceptors, gRPC's retries and OpenTelemetry's instrumentation."""
 
 import asyncio
+import gc
 import json
 
 import grpc
@@ -111,6 +112,22 @@ async def test_an_inner_aio_interceptor_may_await_the_response(
     assert counts(breaker) == {outcome: 1}
 
 
+@forms(lambda form: form.is_aio and form.shape == "stream_unary" and form.style == "await")
+async def test_the_timeout_ends_an_upload_that_an_inner_aio_interceptor_awaits(
+    form, server, closing, make_breaker
+):
+    async def wait(continuation, details, request):
+        await (call := await continuation(details, request))
+        return call
+
+    breaker = make_breaker(timeout=0.2)
+    both = [*form.ours.interceptors(breaker), neighbour(form, wait)]
+    channel = closing(chained(form, server.target, both))
+    assert await form.attempt(channel, "hang") is StatusCode.DEADLINE_EXCEEDED
+    assert counts(breaker) == {"timeout": 1}
+    await until(lambda: all(call.ended.is_set() for call in server.calls))
+
+
 @forms(lambda form: form.is_aio, among=UNARY)
 async def test_each_attempt_of_an_outer_aio_retry_is_counted_before_the_next(
     form, server, open_channel, make_breaker
@@ -184,14 +201,17 @@ lazy_stream = forms(lambda form: form.shape == "unary_stream" and not form.is_ai
 
 
 @lazy_stream
+@pytest.mark.parametrize("in_a_cycle", [False, True])
 async def test_an_instrumented_stream_that_is_dropped_is_cancelled(
-    form, instrumented, server, open_channel, make_breaker, signals, caplog
+    form, instrumented, server, open_channel, make_breaker, signals, caplog, in_a_cycle
 ):
     breaker = make_breaker()
     stream = await form.start(open_channel(breaker), "flood")
     next(stream)
     assert not get_current_span().get_span_context().is_valid
+    stream.itself = stream if in_a_cycle else None
     del stream
+    gc.collect()
     await until(server.calls[0].ended.is_set)
     assert (counts(breaker), len(signals.spans), caplog.records) == ({"ignored": 1}, 2, [])
 

@@ -1,23 +1,32 @@
 """The interceptors and channels for `grpc.aio`."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
 import grpc
 
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse
+from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse, timed_out
 from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
 from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError, recast
 from tripwatch.grpc.router import Breakers, Router, Rules
+from tripwatch.grpc.uploads import watched
 
 __all__ = ["insecure_channel", "interceptors", "secure_channel"]
 
 
+def _start_timer(delay: float, action: Callable[[], None]) -> Callable[[], object]:
+    return asyncio.get_running_loop().call_later(delay, action).cancel
+
+
 def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
+    timer = _start_timer if uploads or streams else None
+    stand_in = ResponseStream if streams else SingleResponse
+
     async def intercept(self: "_Base", continuation: Any, details: Any, request: Any) -> Any:
         try:
-            attempt = self._router.admit(details, streams)
+            attempt = self._router.admit(details, streams, timer)
         except RejectedError as error:
             # Returned, so that outer interceptors see a call that failed, as they expect.
             return FailedCall(recast(error, CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError))
@@ -26,18 +35,24 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
         scope = attempt.call.enter()
         try:
             try:
-                request = attempt.watch(request) if uploads else request
+                if uploads:
+                    request = watched(request, attempt)
+                    if task := asyncio.current_task():  # An inner interceptor may await the end.
+                        attempt.on_expiry(task.cancel)
                 rpc = await continuation(attempt.details, request)
             finally:
                 if scope is not None:
                     attempt.call.leave(scope)
-            stand_in = (ResponseStream if streams else SingleResponse)(rpc, attempt)
+            call = stand_in(rpc, attempt)
             if uploads or streams:
-                stand_in.listen()
+                call.listen()
+                attempt.on_expiry(call.give_up)
         except BaseException as error:
             attempt.raised(error)
+            if attempt.expiry and isinstance(error, asyncio.CancelledError):
+                return timed_out(attempt)
             raise
-        return stand_in
+        return call
 
     return intercept
 

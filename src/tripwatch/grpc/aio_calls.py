@@ -9,7 +9,6 @@ import grpc
 from grpc import aio
 
 from tripwatch.grpc.attempt import Attempt
-from tripwatch.grpc.errors import no_first_message
 
 _OK = grpc.StatusCode.OK
 # What gRPC says when the server finishes while the client still writes. The true status replaces
@@ -20,7 +19,7 @@ _LONGEST_PAUSE = 3.0
 _judges: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
 
 
-def _judge_finished(attempt: Attempt, streams: bool, rpc: Any, pause: float = 0.001) -> None:
+def _judge_finished(attempt: Attempt, rpc: Any, pause: float = 0.001) -> None:
     try:
         if type(rpc) is FailedCall:
             attempt.raised(rpc.error)
@@ -30,12 +29,12 @@ def _judge_finished(attempt: Attempt, streams: bool, rpc: Any, pause: float = 0.
                 metadata = _now(rpc.initial_metadata()), _now(rpc.trailing_metadata())
                 attempt.raised(aio.AioRpcError(code, *metadata, details))
             elif pause > _LONGEST_PAUSE:
-                attempt.unanswered()
+                attempt.ignore()
             else:
-                again = partial(_judge_finished, attempt, streams, rpc, 2 * pause)
+                again = partial(_judge_finished, attempt, rpc, 2 * pause)
                 asyncio.get_running_loop().call_later(pause, again)
-        elif streams or not attempt.judges_responses:
-            attempt.succeeded()
+        elif not attempt.judges_response:
+            attempt.returned(None)
         else:
             judge = asyncio.create_task(_judge_response(attempt, rpc))
             _judges.add(judge)
@@ -62,10 +61,14 @@ def _now(getter: Coroutine[Any, Any, Any]) -> Any:
     raise RuntimeError("a finished gRPC call did not have its status ready")
 
 
+def timed_out(attempt: Attempt) -> "FailedCall":
+    code = grpc.StatusCode.DEADLINE_EXCEEDED
+    return FailedCall(aio.AioRpcError(code, aio.Metadata(), aio.Metadata(), attempt.expiry))
+
+
 class _StandIn:
     """Passes everything on, and sees to it that the call's end is heard."""
 
-    _streams = False
     _heard = False
 
     def __init__(self, rpc: Any, attempt: Attempt) -> None:
@@ -89,7 +92,7 @@ class _StandIn:
 
     def listen(self) -> None:
         self._heard = True
-        judge = partial(_judge_finished, self._attempt, self._streams)
+        judge = partial(_judge_finished, self._attempt)
         if self._rpc.done():
             judge(self._rpc)
         else:
@@ -101,9 +104,24 @@ class _StandIn:
             self.listen()
         return getattr(rpc, name)
 
-    def _note(self, error: BaseException) -> None:
+    async def code(self) -> Any:
+        await self.__getattr__("code")()
+        return await self._rpc.code()  # `give_up` may have ended the wait.
+
+    def give_up(self) -> None:
+        if not (rpc := self._rpc).done():
+            self._attempt.cancelled()
+            self._stand_for(timed_out(self._attempt))
+            rpc.cancel()
+
+    def _interrupted(self, rpc: Any, error: BaseException) -> None:
+        """A wait on `rpc` raised. If that was `give_up`'s doing, raise the timeout instead."""
+        if self._rpc is not rpc and isinstance(error, asyncio.CancelledError):
+            task = asyncio.current_task()
+            if not (task and task.cancelling()):
+                raise self._rpc.error from None
         # A call that could not be sent, say for bad metadata, never gets a status or calls back.
-        if isinstance(error, Exception) and not isinstance(error, grpc.RpcError):
+        elif isinstance(error, Exception) and not isinstance(error, grpc.RpcError):
             self._attempt.raised(error)
 
 
@@ -113,11 +131,13 @@ class SingleResponse(_StandIn):
     """Most are awaited at once, and hearing the end that way is cheaper than a callback."""
 
     def __await__(self) -> Generator[Any, None, Any]:
-        is_listener, self._heard = not self._heard, True
+        rpc, is_listener, self._heard = self._rpc, not self._heard, True
         try:
-            response = yield from self._rpc.__await__()
+            response = yield from rpc.__await__()
         except BaseException as error:
-            (self._attempt.raised if is_listener else self._note)(error)
+            if is_listener:
+                self._attempt.raised(error)
+            self._interrupted(rpc, error)
             raise
         if is_listener:
             self._attempt.returned(response)
@@ -128,7 +148,7 @@ class ResponseStream(_StandIn):
     """Watches for the first message."""
 
     _messages: AsyncIterator[Any]
-    _streams = _unread = True
+    _unread = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -148,36 +168,16 @@ class ResponseStream(_StandIn):
         return self._first(message) if self._unread else message
 
     async def _first(self, reading: Awaitable[Any]) -> Any:
-        attempt, rpc = self._attempt, self._rpc
-        self._unread, attempt.servers_turn = False, True
-        timeout = attempt.first_message_timeout
-        timer = timeout and asyncio.get_running_loop().call_later(timeout, self._give_up, timeout)
+        rpc, self._unread = self._rpc, False
+        self._attempt.wait_for_server()
         try:
             message = await reading
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if self._rpc is rpc or (task and task.cancelling()):
-                raise
-            raise self._rpc.error from None
-        except Exception as error:
-            self._note(error)
+        except BaseException as error:
+            self._interrupted(rpc, error)
             raise
-        finally:
-            if timer:
-                timer.cancel()
         if message is not aio.EOF:
-            attempt.delivered()
+            self._attempt.delivered()
         return message
-
-    def _give_up(self, timeout: float) -> None:
-        if self._rpc.done():
-            return
-        self._attempt.timed_out()
-        code, none = grpc.StatusCode.DEADLINE_EXCEEDED, aio.Metadata()
-        error = aio.AioRpcError(code, none, none, no_first_message(timeout))
-        abandoned, self._messages = self._rpc, FailedCall(error)
-        self._stand_for(self._messages)
-        abandoned.cancel()
 
 
 def _getter(name: str) -> Callable[["FailedCall"], Awaitable[Any]]:

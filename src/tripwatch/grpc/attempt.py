@@ -1,11 +1,10 @@
 """One admitted RPC, and what its ending says about the server. Shared by sync and asyncio."""
 
-import time
 from asyncio import CancelledError
-from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from contextvars import copy_context
-from typing import Any
+from time import monotonic
+from typing import Any, TypeAlias
 
 from grpc import RpcError, StatusCode
 from grpc.aio import ClientCallDetails
@@ -16,6 +15,9 @@ from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT, Outcome
 from tripwatch.grpc.retry_info import requested_wait
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.faults import error_type_of
+
+StartTimer: TypeAlias = Callable[[float, Callable[[], None]], Callable[[], object]]
+"""Takes a delay and an action, and returns what stops the timer."""
 
 _STATUS_FIELDS = {code: {"rpc.status_code": code.name} for code in StatusCode}
 _OK = _STATUS_FIELDS[StatusCode.OK]
@@ -40,19 +42,12 @@ class Attempt:
     Its endings may come from any thread, and more than once. The first one counts.
     """
 
-    __slots__ = (
-        "_began",
-        "_breaker",
-        "_callers_timeout",
-        "_context",
-        "_failure_codes",
-        "_streams",
-        "call",
-        "details",
-        "first_message_timeout",
-        "judges_responses",
-        "servers_turn",
-    )
+    patience: float | None = None
+    """The breaker's timeout, where it bounds waits for the server and is not the deadline."""
+    expiry = ""
+    """Once such a wait has run out, the details of the caller's error."""
+    _stop_timer: Callable[[], object] | None = None
+    _give_up: Callable[[], object] | None = None
 
     def __init__(
         self,
@@ -61,68 +56,64 @@ class Attempt:
         details: Any,
         streams: bool,
         failure_codes: Collection[StatusCode] | None,
+        start_timer: StartTimer | None,
     ) -> None:
         self._breaker = breaker  # Kept alive, in case its group drops it meanwhile.
-        self._failure_codes, self._streams = failure_codes, streams
+        self._failure_codes, self.streams = failure_codes, streams
         # gRPC's callbacks run with some other call's context variables.
         self._context = copy_context()
-        self._began = time.monotonic()  # gRPC's deadlines know nothing of the breaker's clock.
-        self._callers_timeout: float | None = details.timeout
-        self.details = details
-        # Whether the caller is waiting for the server. Only then can giving up mean a hang.
-        self.servers_turn = not streams
-        self.first_message_timeout: float | None = None
-        settings = breaker._gate.settings
-        self.judges_responses, timeout = settings.failure_if is not None, settings.timeout
+        self._began = monotonic()  # gRPC's deadlines know nothing of the breaker's clock.
+        self._asked = self.details = details
+        gate = breaker._gate
+        self.judges_response = gate.settings.failure_if is not None and not streams
+        timeout = gate.settings.timeout
         if timeout is not None and (details.timeout is None or timeout <= details.timeout):
-            if streams:
-                self.first_message_timeout = timeout
-            else:
-                self._callers_timeout = None
+            if start_timer is None:
                 self.details = copy_details(details, details.method, timeout)
-        self.call = breaker._gate.admit(attributes)  # Last, so nothing can leave it unsettled.
+            else:
+                self.patience, self._start_timer = timeout, start_timer
+        self.call = call = gate.admit(attributes)  # Last, so nothing can leave it unsettled.
+        # Only while the caller waits for the server can giving up mean a hang.
+        self._waiting_since = None if streams else call.started
 
-    # What passes through
+    # Whose turn it is
 
-    def watch(self, requests: Any) -> Any:
-        """The request stream, with its faults and its pauses laid at the client's door."""
-        if isinstance(requests, Collection):  # It has neither, and may be iterated again.
-            return requests
-        if isinstance(requests, AsyncIterable):
-            return self._watch_async(requests)
-        return self._watch_sync(requests)
+    def wait_for_server(self) -> None:
+        """A stream's first read began, or an upload handed over a request or its end."""
+        self.stop_waiting()
+        self._waiting_since = self.call.started if self.streams else self.call.gate.clock()
+        if self.patience is not None and self.is_unsettled:
+            self._stop_timer = self._start_timer(self.patience, self._expire)
 
-    def _watch_sync(self, requests: Iterable[Any]) -> Iterator[Any]:
-        with self._producing():
-            for request in requests:
-                self._uploading(paused=False)
-                yield request
-                self._uploading(paused=True)
-
-    async def _watch_async(self, requests: AsyncIterable[Any]) -> AsyncIterator[Any]:
-        with self._producing():
-            async for request in requests:
-                self._uploading(paused=False)
-                yield request
-                self._uploading(paused=True)
-
-    @contextmanager
-    def _producing(self) -> Iterator[None]:
-        self._uploading(paused=True)
-        try:
-            yield
-        except Exception as error:
-            self._settle(IGNORED, error_type_of(error), error)
-            raise
-        self._uploading(paused=False)
-
-    def _uploading(self, *, paused: bool) -> None:
-        if not self._streams:  # There, it is reading that shows the caller to be waiting.
-            self.servers_turn = not paused
+    def stop_waiting(self) -> None:
+        self._waiting_since = None
+        self._disarm()
 
     def delivered(self) -> None:
-        self.servers_turn = False
+        self.stop_waiting()
         self._context.copy().run(self.call.delivered)
+
+    def on_expiry(self, give_up: Callable[[], object]) -> None:
+        """How to end the RPC when patience runs out. It must be quick."""
+        self._give_up = give_up
+        if self.expiry:
+            give_up()
+
+    def _expire(self) -> None:
+        missing = "first message" if self.streams else "progress or response"
+        self.expiry = (
+            f"Deadline Exceeded: no {missing} within the breaker's timeout of {self.patience:g} s"
+        )
+        try:
+            if self._give_up is not None:
+                self._give_up()
+        except Exception as fault:  # Let out, it would end the thread that all timers share.
+            self.call.gate.faults("cancelling a gRPC call", fault)
+
+    def _disarm(self) -> None:
+        if (stop_timer := self._stop_timer) is not None:
+            self._stop_timer = None
+            stop_timer()
 
     # How it ends
 
@@ -130,43 +121,51 @@ class Attempt:
     def is_unsettled(self) -> bool:
         return self.call in self.call.gate.in_flight
 
-    def succeeded(self) -> None:
-        self._context.copy().run(self.call.settle, SUCCESS, None, None, _OK)
-
     def returned(self, response: object) -> None:
-        self._context.copy().run(self.call.returned, response, _OK)
+        """It ended with OK. `response` matters only under `judges_response`."""
+        if self.patience is not None:
+            self._disarm()
+        if not self.judges_response:
+            self._context.copy().run(self.call.settle, SUCCESS, None, None, _OK)
+        elif self.is_unsettled:
+            self._context.copy().run(self.call.returned, response, _OK)
 
     def cancelled(self) -> None:
-        self._settle_as(self._judge_cancellation(), StatusCode.CANCELLED)
+        if self.expiry:
+            return self._settle_as(TIMEOUT, StatusCode.DEADLINE_EXCEEDED)
+        gate, since = self.call.gate, self._waiting_since
+        hung = since is not None and gate.pace.was_hung(
+            since, gate.clock(), gate.settings.slow_after
+        )
+        return self._settle_as(TIMEOUT if hung else IGNORED, StatusCode.CANCELLED)
 
-    def unanswered(self) -> None:
-        self._settle(IGNORED)
-
-    def timed_out(self) -> None:
-        self._settle_as(TIMEOUT, StatusCode.DEADLINE_EXCEEDED)
+    def ignore(self, error: Exception | None = None) -> None:
+        self._settle(IGNORED, None if error is None else error_type_of(error), error)
 
     def raised(self, error: BaseException) -> None:
         if isinstance(error, CancelledError):
             self.cancelled()
         elif not isinstance(error, Exception):
+            self._disarm()
             self._context.copy().run(self.call.raised, error)
         elif not isinstance(error, RpcError):
-            self._settle(IGNORED, error_type_of(error), error)
+            self.ignore(error)
         elif self.is_unsettled:
             try:
-                code = error.code()
-                outcome = self._judge(error, code)
-                wait = requested_wait(error.trailing_metadata()) if outcome is not SUCCESS else 0.0
-                self._settle_as(outcome, code, error, wait)
+                self._ended_with(error, error.code(), error.details() or "")
             except Exception as fault:
                 self.call.gate.faults("classifying a gRPC error", fault)
             finally:
-                self._settle(IGNORED, error_type_of(error), error)
+                self.ignore(error)
 
-    def _judge(self, error: RpcError, code: StatusCode) -> Outcome:
-        words = error.details() or ""
+    def _ended_with(self, error: RpcError, code: StatusCode, words: str) -> None:
         if code is StatusCode.CANCELLED and words in _LOCAL_CANCELS:
-            return self._judge_cancellation()
+            return self.cancelled()
+        outcome = self._judge(error, code, words)
+        wait = requested_wait(error.trailing_metadata()) if outcome is not SUCCESS else 0.0
+        return self._settle_as(outcome, code, error, wait)
+
+    def _judge(self, error: RpcError, code: StatusCode, words: str) -> Outcome:
         if any(sign in words for sign in _CLIENT_FAULTS.get(code, ())) or self.call.ignores(error):
             return IGNORED
         if code is StatusCode.DEADLINE_EXCEEDED:
@@ -175,21 +174,18 @@ class Attempt:
             return FAILURE if self.call.gate.settings.failure_on(error) else SUCCESS
         return FAILURE if code in self._failure_codes else SUCCESS
 
-    def _judge_cancellation(self) -> Outcome:
-        return self.call.judge_cancellation() if self.servers_turn else IGNORED
-
     def _judge_deadline(self) -> Outcome:
         timeout = self.details.timeout
         # The margin is for a server that passes the deadline on, less a little.
-        if timeout is None or time.monotonic() - self._began < 0.9 * timeout:
+        if timeout is None or monotonic() - self._began < 0.9 * timeout:
             return TIMEOUT  # The server said so itself.
-        if not self.servers_turn:
+        if self._waiting_since is None:
             return IGNORED
         # `pace.usual` starts from a guess, under which a process with tight deadlines that starts
         # during a hang would never trip.
         pace = self.call.gate.pace
         usual = pace.average if pace.samples else SHORTEST_HANG
-        impatient = self._callers_timeout is not None and self._callers_timeout < usual
+        impatient = self.details is self._asked and timeout < usual
         return IGNORED if impatient else TIMEOUT
 
     def _settle_as(
@@ -200,6 +196,7 @@ class Attempt:
         )
 
     def _settle(self, *verdict: Any) -> None:
+        self._disarm()
         # A copy, since two threads cannot be in one context at once.
         self._context.copy().run(self.call.settle, *verdict)
 

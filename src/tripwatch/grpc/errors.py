@@ -98,7 +98,7 @@ class ConcurrencyLimitRpcError(ConcurrencyLimitError, FailedCall):
     _status = StatusCode.RESOURCE_EXHAUSTED
 
 
-class FirstMessageTimeout(FailedCall):
+class TimeoutRpcError(FailedCall):
     _status = StatusCode.DEADLINE_EXCEEDED
 
 
@@ -116,7 +116,3 @@ def recast(
     """The same rejection, as one of the two classes given."""
     kind = is_open if isinstance(error, CircuitOpenError) else is_full
     return kind(*error.__reduce__()[1])
-
-
-def no_first_message(timeout: float) -> str:
-    return f"Deadline Exceeded: no first message within the breaker's timeout of {timeout:g} s"

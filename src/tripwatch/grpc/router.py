@@ -9,7 +9,7 @@ import grpc
 from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.group import BreakerGroup
 from tripwatch.core import checks
-from tripwatch.grpc.attempt import Attempt, copy_details
+from tripwatch.grpc.attempt import Attempt, StartTimer, copy_details
 from tripwatch.telemetry.config import Fields
 
 DEFAULT_BYPASS = frozenset(
@@ -51,28 +51,33 @@ class Router:
                 f"there is no option {option!r}; give any of {', '.join(Rules.__annotations__)}, "
                 "and set a breaker's own options on the breaker"
             )
-        if "key" in rules and not isinstance(breakers, BreakerGroup):
+        is_group = isinstance(breakers, BreakerGroup)
+        if "key" in rules and not is_group:
             raise ValueError("key picks a member of a group; give a BreakerGroup, or leave key out")
-        self._breakers = breakers
-        self._key = _check_key(rules.get("key", "service"))
+        self._breakers: Any = breakers
+        self._key = _check_key(rules.get("key", "service")) if is_group else None
         codes = rules.get("failure_codes")
         self._failure_codes = None if codes is None else _check_codes(codes)
         bypass = _members("bypass", rules.get("bypass", DEFAULT_BYPASS), str, "'shop.Stock/Watch'")
         unguarded = {name.strip("/") for name in bypass}
         self._route = lru_cache(maxsize=1024)(partial(_route, unguarded, server or {}))
 
-    def admit(self, details: Any, streams: bool) -> Attempt | None:
-        """An attempt, None for a call left unguarded, or a `RejectedError`."""
+    def admit(self, details: Any, streams: bool, start_timer: StartTimer | None) -> Attempt | None:
+        """An attempt, None for a call left unguarded, or a `RejectedError`.
+
+        Without `start_timer`, the breaker's timeout becomes the call's deadline.
+        """
         route = self._route(details.method)
         if route is None:
             return None
-        breaker = self._breakers
-        if isinstance(breaker, BreakerGroup):
-            if isinstance(self._key, str):
-                breaker = breaker[route.service if self._key == "service" else route.method]
-            else:
-                breaker = breaker[self._key(copy_details(details, route.path, details.timeout))]
-        return Attempt(breaker, route.attributes, details, streams, self._failure_codes)
+        if self._key is None:
+            breaker = self._breakers
+        elif isinstance(self._key, str):
+            breaker = self._breakers[route.service if self._key == "service" else route.method]
+        else:
+            breaker = self._breakers[self._key(copy_details(details, route.path, details.timeout))]
+        codes = self._failure_codes
+        return Attempt(breaker, route.attributes, details, streams, codes, start_timer)
 
 
 def _route(unguarded: set[str], server: Fields, path: str | bytes) -> Route | None:

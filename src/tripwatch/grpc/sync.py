@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
+from types import SimpleNamespace
 from typing import Any, Unpack
 
 import grpc
@@ -11,12 +12,15 @@ from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_
 from tripwatch.grpc.errors import CircuitOpenRpcError, ConcurrencyLimitRpcError, recast
 from tripwatch.grpc.router import Breakers, Router, Rules
 from tripwatch.grpc.sync_calls import LazyStream, PendingCall, judge_finished
+from tripwatch.grpc.timers import start_timer
+from tripwatch.grpc.uploads import Requests, watched
 
 
 def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
     def intercept(self: "Interceptor", continuation: Any, details: Any, request: Any) -> Any:
+        timer = start_timer if streams or (uploads and self._cancels_uploads) else None
         try:
-            attempt = self._router.admit(details, streams)
+            attempt = self._router.admit(details, streams, timer)
         except RejectedError as error:
             # Returned, since gRPC would turn a raised one into INTERNAL on a future or stream.
             return recast(error, CircuitOpenRpcError, ConcurrencyLimitRpcError)
@@ -25,7 +29,8 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
         scope = attempt.call.enter()
         try:
             try:
-                rpc = continuation(attempt.details, attempt.watch(request) if uploads else request)
+                request = watched(request, attempt) if uploads else request
+                rpc = continuation(attempt.details, request)
                 if streams and not hasattr(rpc, "add_done_callback"):
                     return LazyStream(rpc, attempt, copy_context())
             finally:
@@ -34,8 +39,8 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
             if isinstance(rpc, grpc.RpcError) and not isinstance(rpc, grpc.Future):
                 raise rpc  # An inner interceptor's own error, which gRPC hands over as a result.
             if streams or not rpc.done():
-                return PendingCall(rpc, attempt, streams)
-            judge_finished(attempt, streams, rpc)
+                return PendingCall(rpc, attempt)
+            judge_finished(attempt, rpc)
         except BaseException as error:
             attempt.raised(error)
             raise
@@ -50,13 +55,44 @@ class Interceptor(
     grpc.StreamUnaryClientInterceptor,
     grpc.StreamStreamClientInterceptor,
 ):
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, *, cancels_uploads: bool = False) -> None:
+        self._router, self._cancels_uploads = router, cancels_uploads
 
     intercept_unary_unary = _intercept(uploads=False, streams=False)
     intercept_unary_stream = _intercept(uploads=False, streams=True)
     intercept_stream_unary = _intercept(uploads=True, streams=False)
     intercept_stream_stream = _intercept(uploads=True, streams=True)
+
+
+class _CancellableUploads:
+    """The channel beneath our interceptor, which alone has no way to cancel a blocking upload."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self._channel = channel
+        self.unary_unary = channel.unary_unary  # Looked up for each call.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_channel"), name)
+
+    def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
+        method = self._channel.stream_unary(*args, **kwargs)
+
+        def with_call(requests: Any, **options: Any) -> Any:
+            if not isinstance(requests, Requests) or requests.attempt.patience is None:
+                return method.with_call(requests, **options)
+            call = PendingCall(method.future(requests, **options), requests.attempt)
+            try:
+                return call.result(), call
+            finally:
+                call.cancel()  # In case the wait was interrupted.
+
+        return SimpleNamespace(with_call=with_call, future=method.future)
+
+
+def _guard(channel: grpc.Channel, router: Router, outer: Iterable[Any] | None) -> grpc.Channel:
+    ours = Interceptor(router, cancels_uploads=True)
+    beneath: Any = _CancellableUploads(channel)
+    return grpc.intercept_channel(beneath, *(outer or ()), ours)
 
 
 def interceptors(breakers: Breakers, **rules: Unpack[Rules]) -> list[Interceptor]:
@@ -73,9 +109,9 @@ def insecure_channel(
     **rules: Unpack[Rules],
 ) -> grpc.Channel:
     """A guarded channel that reconnects promptly. `interceptors` run before the breaker."""
-    ours = Interceptor(Router(breakers, rules, server_fields(target)))
+    router = Router(breakers, rules, server_fields(target))
     channel = grpc.insecure_channel(target, with_backoff_cap(options), compression)
-    return grpc.intercept_channel(channel, *(interceptors or ()), ours)
+    return _guard(channel, router, interceptors)
 
 
 def secure_channel(
@@ -88,6 +124,6 @@ def secure_channel(
     **rules: Unpack[Rules],
 ) -> grpc.Channel:
     """As `insecure_channel`, with credentials."""
-    ours = Interceptor(Router(breakers, rules, server_fields(target)))
+    router = Router(breakers, rules, server_fields(target))
     channel = grpc.secure_channel(target, credentials, with_backoff_cap(options), compression)
-    return grpc.intercept_channel(channel, *(interceptors or ()), ours)
+    return _guard(channel, router, interceptors)

@@ -1,8 +1,10 @@
 """Stand-ins for sync futures and response streams, which end after the interceptor returns."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import Any, Self
@@ -10,33 +12,36 @@ from typing import Any, Self
 import grpc
 
 from tripwatch.grpc.attempt import Attempt
-from tripwatch.grpc.errors import FirstMessageTimeout, no_first_message
+from tripwatch.grpc.errors import TimeoutRpcError
 
 
-def judge_finished(attempt: Attempt, streams: bool, rpc: Any) -> None:
+def judge_finished(attempt: Attempt, rpc: Any) -> None:
     try:
         error = rpc.exception()
     except grpc.FutureCancelledError:
         return attempt.cancelled()
     if error is not None:
         return attempt.raised(error)
-    if streams or not attempt.judges_responses:
-        return attempt.succeeded()
-    return attempt.returned(rpc.result())
+    return attempt.returned(rpc.result() if attempt.judges_response else None)
 
 
 class _StandIn:
     """Passes everything on, and watches for the first message and the last."""
 
-    def __init__(self, rpc: Any, attempt: Attempt, read: Callable[[], Any]) -> None:
-        self._rpc, self._attempt, self._read = rpc, attempt, read
-        self._unread = True
+    _rpc: Any
+    _attempt: Attempt
+    _read: Callable[[], Any]
+    _unread = True
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_rpc"), name)
+        return getattr(object.__getattribute__(self, "_current")(), name)
+
+    def _current(self) -> Any:
+        """The call, or once our timeout has ended it, the error that takes its place."""
+        return object.__getattribute__(self, "_rpc")
 
     def __repr__(self) -> str:
-        return repr(self._rpc)
+        return repr(self._current())
 
     __str__ = __repr__
 
@@ -47,45 +52,25 @@ class _StandIn:
         try:
             return self._read_first() if self._unread else self._read()
         except StopIteration:
-            self._attempt.succeeded()
+            self._attempt.returned(None)
             raise
         except BaseException as error:
             self._attempt.raised(error)
+            if isinstance(timeout := self._current(), TimeoutRpcError):
+                raise timeout from None
             raise
 
     next = __next__
 
     def _read_first(self) -> Any:
         self._unread = False
-        self._attempt.servers_turn = True
-        timeout = self._attempt.first_message_timeout
-        message = self._read() if timeout is None else self._read_within(timeout)
+        self._attempt.wait_for_server()
+        message = self._read_interruptibly()
         self._attempt.delivered()
         return message
 
-    def _read_within(self, timeout: float) -> Any:
-        # gRPC has no deadline for one message, and a read cannot be interrupted.
-        first: futures.Future[Any] = futures.Future()
-        threading.Thread(
-            target=_fulfil, args=(first, self._read), name="tripwatch-first-message", daemon=True
-        ).start()
-        if futures.wait([first], timeout).done:
-            return first.result()
-        self._attempt.timed_out()
-        abandoned, self._rpc = self._rpc, FirstMessageTimeout(no_first_message(timeout))
-        self._read = self._rpc.result
-        self._abandon(abandoned, first)
-        raise self._rpc
-
-    def _abandon(self, rpc: Any, reading: "futures.Future[Any]") -> None:
-        rpc.cancel()
-
-
-def _fulfil(future: "futures.Future[Any]", read: Callable[[], Any]) -> None:
-    try:
-        future.set_result(read())
-    except BaseException as error:
-        future.set_exception(error)
+    def _read_interruptibly(self) -> Any:
+        return self._read()
 
 
 @grpc.Call.register
@@ -93,21 +78,29 @@ def _fulfil(future: "futures.Future[Any]", read: Callable[[], Any]) -> None:
 class PendingCall(_StandIn, grpc.RpcError):
     """Our callback keeps gRPC's object alive, so this one takes over cancelling when dropped."""
 
-    def __init__(self, rpc: Any, attempt: Attempt, streams: bool) -> None:
-        super().__init__(rpc, attempt, partial(next, rpc))
-        self._judge = partial(judge_finished, attempt, streams)
-        rpc.add_done_callback(self._judge)
+    def __init__(self, rpc: Any, attempt: Attempt) -> None:
+        self._rpc, self._attempt, self._read = rpc, attempt, partial(next, rpc)
+        rpc.add_done_callback(partial(judge_finished, attempt))
+        attempt.on_expiry(rpc.cancel)
 
-    def _catch_up(self) -> None:
-        # Callbacks run after waiters wake, and the caller's next call must see this one counted.
-        if self._attempt.is_unsettled and self._rpc.done():
-            self._judge(self._rpc)
+    def _current(self) -> Any:
+        if self._attempt.expiry and self._rpc.cancelled():
+            self._attempt.cancelled()
+            self._rpc = TimeoutRpcError(self._attempt.expiry)
+        return self._rpc
 
     def _wait(self, name: str, *args: Any) -> Any:
+        rpc = self._rpc
         try:
-            return getattr(self._rpc, name)(*args)
+            answer = getattr(rpc, name)(*args)
+        except grpc.FutureCancelledError:
+            if self._current() is rpc:
+                raise
         finally:
-            self._catch_up()
+            # Callbacks run after waiters wake, and the caller's next call must see this counted.
+            if self._attempt.is_unsettled and rpc.done():
+                judge_finished(self._attempt, rpc)
+        return answer if self._current() is rpc else getattr(self._rpc, name)(*args)
 
     def result(self, timeout: float | None = None) -> Any:
         return self._wait("result", timeout)
@@ -119,7 +112,7 @@ class PendingCall(_StandIn, grpc.RpcError):
         return self._wait("code")
 
     def details(self) -> Any:
-        return self._rpc.details()
+        return self._wait("details")
 
     def cancel(self) -> Any:
         return self._wait("cancel")
@@ -128,7 +121,9 @@ class PendingCall(_StandIn, grpc.RpcError):
         self._rpc.add_done_callback(lambda _: fn(self))
 
     def __del__(self) -> None:
-        self.cancel()
+        # A call that ended otherwise is left to its callback: no user's classifier may run here.
+        if self._rpc.cancel():
+            self._attempt.cancelled()
 
 
 class LazyStream(_StandIn):
@@ -139,19 +134,43 @@ class LazyStream(_StandIn):
     """
 
     def __init__(self, rpc: Any, attempt: Attempt, context: Context) -> None:
-        super().__init__(rpc, attempt, partial(context.run, next, iter(rpc)))
-        self._context = context
-
-    def _abandon(self, rpc: Any, reading: "futures.Future[Any]") -> None:
-        reading.add_done_callback(partial(_close, rpc, self._context))
+        self._rpc, self._attempt, self._read = rpc, attempt, partial(context.run, next, iter(rpc))
+        # Unlike `__del__`, this keeps the collector from closing the iterator in another context.
+        self._finalise = weakref.finalize(self, _close, rpc, attempt, context)
 
     def close(self) -> None:
+        self._finalise()
+
+    def _read_interruptibly(self) -> Any:
+        if self._attempt.patience is None:
+            return self._read()
+        # There is nothing to cancel, so the read is left to a thread.
+        first: futures.Future[Any] = futures.Future()
+        threading.Thread(
+            target=self._fulfil, args=(first, self._read), name="tripwatch-read", daemon=True
+        ).start()
+        self._attempt.on_expiry(first.cancel)
+        with suppress(futures.CancelledError):
+            return first.result()
         self._attempt.cancelled()
-        _close(self._rpc, self._context)
+        self._rpc = TimeoutRpcError(self._attempt.expiry)
+        self._read = self._rpc.result
+        raise self._rpc
 
-    __del__ = close
+    def _fulfil(self, first: "futures.Future[Any]", read: Callable[[], Any]) -> None:
+        try:
+            try:
+                message = read()
+            except BaseException as error:
+                first.set_exception(error)
+            else:
+                first.set_result(message)
+        except futures.InvalidStateError:  # The caller has gone.
+            self.close()
 
 
-def _close(stream: Any, context: Context, _: object = None) -> None:
+def _close(stream: Any, attempt: Attempt, context: Context) -> None:
+    attempt.cancelled()
     if hasattr(stream, "close"):
-        context.run(stream.close)
+        with suppress(RuntimeError):  # A thread is still reading it.
+            context.run(stream.close)
