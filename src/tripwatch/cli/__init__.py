@@ -1,14 +1,14 @@
 """The `tripwatch` command."""
 
-import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from tripwatch.cli import check, demo, orders, status
+from tripwatch.cli.parser import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tripwatch", description="Watch and steer circuits.")
+    parser = Parser(prog="tripwatch", description="Watch and steer circuits.")
     parser.add_argument("--version", action="version", version=version("tripwatch"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (demo, status, orders, check):
