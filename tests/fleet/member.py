@@ -55,17 +55,22 @@ class Service:
     """The child. Times are `time.monotonic`'s, which the processes of one machine share."""
 
     def __init__(self, url, host, names, rate, namespace, options):
-        from tripwatch import CircuitBreaker
         from tripwatch.fleet import RedisStore
 
         # The only wall clock that differs from the others' is this process's.
         skew, wall_clock = options.pop("skew", 0), time.time
         time.time = lambda: wall_clock() + skew
         self.store = url and RedisStore(url, namespace, host=host, join_timeout=20)
-        self.rate, self.outages, self.log, self.wasted, self.surprises = rate, {}, [], [], []
-        options |= {"store": self.store, "on_state_change": self._note}
-        self.breakers = [CircuitBreaker(name, **options) for name in names]
-        threading.Thread(target=self._call_for_ever, daemon=True).start()
+        self.breakers, self.outages, self.log, self.wasted, self.surprises = [], {}, [], [], []
+        self._options = options | {"store": self.store, "on_state_change": self._note}
+        self.add(names, rate)
+
+    def add(self, names, rate):
+        from tripwatch import CircuitBreaker
+
+        breakers = [CircuitBreaker(name, **self._options) for name in names]
+        self.breakers += breakers
+        threading.Thread(target=self._call_for_ever, args=(breakers, rate), daemon=True).start()
 
     def _note(self, change):
         self.log.append([time.monotonic(), change.name, change.new, change.source, change.reason])
@@ -76,12 +81,12 @@ class Service:
             self.wasted.append([now, name])
             raise ConnectionRefusedError
 
-    def _call_for_ever(self):
+    def _call_for_ever(self, breakers, rate):
         from tripwatch import CircuitOpenError
 
         while True:
-            time.sleep(random.uniform(0.5, 1.5) / self.rate)
-            for breaker in self.breakers:
+            time.sleep(random.uniform(0.5, 1.5) / rate)
+            for breaker in breakers:
                 try:
                     breaker.call(self._dependency, breaker.name)
                 except (ConnectionRefusedError, CircuitOpenError):
@@ -95,14 +100,8 @@ class Service:
     def recover(self):
         self.outages.clear()
 
-    def set_rate(self, rate):
-        self.rate = rate
-
     def state(self):
         return self.breakers[0].state
-
-    def connected(self):
-        return self.store.connected
 
     def calls(self):
         return sum(sum(each.snapshot().calls.values()) for each in self.breakers)

@@ -99,3 +99,33 @@ def test_an_old_snapshot_does_not_bring_back_an_override_that_was_reset(fleet):
     fleet.redis.restart()
     eventually(lambda: fleet.record()["order"]["action"] == "reset")
     assert [change.new for change in fleet.changes[breaker]] == ["open", "closed"]
+
+
+def test_an_override_resumes_after_a_force_or_a_reset_in_code(fleet):
+    (breaker,) = fleet.join_all("a")
+    fleet.order("open", reason="migration")
+    all_become([breaker], "open")
+    breaker.force_closed(5)
+    fleet.settle()
+    assert breaker.state == "closed"
+    fleet.advance(5)
+    all_become([breaker], "open")
+    breaker.reset()
+    all_become([breaker], "open")
+    assert breaker.snapshot().reason == "forced open: migration (by ops@desk)"
+    assert 500 < breaker.snapshot().retry_after <= 600
+
+
+def test_a_reset_from_before_a_breaker_was_made_leaves_its_own_force_alone(fleet):
+    fleet.join_all("a")
+    fleet.order("reset")
+    fleet.redis.client.save()
+    fleet.redis.kill()
+    late = fleet.join("b")
+    late.force_open()
+    fleet.redis.restart()
+    eventually(lambda: fleet.stores[late].connected)
+    fleet.settle()
+    assert late.state == "open"
+    fleet.order("reset")
+    all_become([late], "closed")

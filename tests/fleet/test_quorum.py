@@ -139,3 +139,13 @@ def test_news_says_so_and_links_to_the_trip(fleet, signals):
 def test_a_bad_quorum_names_the_option(bad):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(bad))}=.*give"):
         Quorum(**bad)
+
+
+def test_an_outage_on_the_only_host_binds_no_newcomer_until_it_trips_too(fleet):
+    *sick, neighbour = fleet.join_all("aaa")
+    trip(*sick)
+    all_become([neighbour], "open")
+    newcomer, bystander = fleet.join_all("bc")
+    assert states([newcomer, bystander, fleet.join("a")]) == ["closed", "closed", "open"]
+    trip(newcomer)
+    all_become([bystander], "open")

@@ -156,6 +156,7 @@ def test_a_wrong_password_reaches_no_signal(signals, caplog):
         "http://:hunter2@127.0.0.1:{port}",
         "redis://:hunter2@127.0.0.1:{port}x",
         "redis://127.0.0.1:{port}?pasword=hunter2",
+        "redis://:hunter2@127.0.0.1:{port}/db1",
     ],
 )
 def test_a_bad_url_is_refused_without_being_quoted(redis_server, url):
@@ -292,3 +293,30 @@ def test_traffic_does_not_grow_with_the_calls(fleet, monkeypatch):
         breaker.call(int)
         fail(breaker)
     assert commands() == before
+
+
+def test_news_of_one_circuit_does_not_fetch_the_records_of_all(fleet, monkeypatch):
+    monkeypatch.setattr(worker, "CATCH_UP", 20)
+    breakers = fleet.join_all("aaa")
+    fleet.redis.client.config_resetstat()
+    fail(breakers[0], 3)
+    fail(breakers[1], 3)
+    all_become(breakers, "open")
+    fleet.settle()
+    assert "cmdstat_hgetall" not in fleet.redis.client.info("commandstats")
+
+
+def test_a_record_that_has_expired_is_cleared_out(fleet):
+    store = fleet.store()
+    _held = fleet.join(store=store), fleet.join(store=store, name="brief")
+    fleet.settle()
+    fleet.order("open")
+    fleet.order("open", name="brief", duration=0.5)
+    eventually(lambda: not fleet.record("brief"))
+    assert fleet.record()
+
+
+def test_a_url_given_as_the_namespace_is_not_quoted(redis_server):
+    with pytest.raises(ValueError, match="namespace=") as caught:
+        RedisStore("checkout", redis_server.url.replace("//", "//:hunter2@"))
+    assert "hunter2" not in str(caught.value)

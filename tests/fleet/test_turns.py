@@ -160,3 +160,61 @@ def test_closing_by_the_fleet_ramps_up(fleet):
     prober.call(int)
     all_become([other], "closed")
     assert other.snapshot().admitted_share < 0.1
+
+
+@pytest.mark.parametrize(("sparse_after", "state"), [(-1, "half_open"), (1000, "open")])
+def test_only_a_process_with_sparse_calls_keeps_a_turn_that_a_sick_one_took(
+    fleet, monkeypatch, sparse_after, state
+):
+    monkeypatch.setattr(link, "SPARSE_AFTER", sparse_after)
+    first, sick = outage(fleet, "ab")
+    first._gate.clock.advance(1000)
+    for _ in range(2):
+        sick._gate.clock.advance(1000 + 5 * TURN)
+        fail(sick)
+        fleet.settle()
+    assert first.state == state
+
+
+def test_a_turn_is_not_kept_into_the_next_outage(fleet, monkeypatch):
+    monkeypatch.setattr(link, "SPARSE_AFTER", -1)
+    first, *others = outage(fleet, "abc")
+    fleet.order("reset")
+    all_become([first, *others], "closed")
+    for breaker in others:
+        fail(breaker, 3)
+    all_become([first], "open")
+
+
+def test_probes_that_are_all_ignored_do_not_hold_the_others_back_for_ever(fleet, monkeypatch):
+    monkeypatch.setattr(link, "RENEW_EVERY", 0.05)
+    prober, _ = outage(fleet, "ab")
+    fleet.advance(1000)
+    permit = prober.admit()
+    eventually(lambda: fleet.record()["outage"]["busy"])
+    with prober._gate.lock:
+        permit.ignore()
+        fleet.advance(link.LONGEST_PROBE + 1)
+        permit = prober.admit()
+    fleet.settle()
+    lease = fleet.record()["outage"]["busy"]
+    fleet.settle()
+    assert fleet.record()["outage"]["busy"] == lease
+    permit.ignore()
+
+
+def test_an_outage_that_ended_while_redis_was_away_does_not_come_back(fleet, monkeypatch):
+    breakers = outage(fleet, "ab")
+    monkeypatch.setattr(link, "STALE_AFTER", -1)
+    fleet.redis.client.save()
+    fleet.redis.kill()
+    eventually(lambda: not any(store.connected for store in fleet.stores.values()))
+    fleet.advance(1000 + 5 * TURN)
+    for breaker in breakers:
+        breaker.call(int)
+    fleet.redis.restart()
+    eventually(lambda: all(store.connected for store in fleet.stores.values()))
+    fleet.settle()
+    assert fleet.circuit().state == "closed"
+    for breaker in breakers:
+        assert [change.new for change in fleet.changes[breaker]] == ["open", "half_open", "closed"]

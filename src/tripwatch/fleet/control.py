@@ -74,7 +74,9 @@ def give_order(
 
 def _unknown(name: str, known: list[str], namespace: str) -> str:
     near = [other for other in known if other.startswith(f"{name}/")][:3]
-    if near := near or get_close_matches(name[: checks.MAX_TEXT], known):
+    by_folded = {other.casefold(): other for other in known}
+    alike = get_close_matches(name[: checks.MAX_TEXT].casefold(), by_folded)
+    if near := near or [by_folded[each] for each in alike]:
         fix = f"did you mean {' or '.join(map(repr, near))}?"
     elif known:
         fix = "`tripwatch status` lists them"

@@ -6,6 +6,7 @@ so it probes by itself when the prober or Redis goes away.
 
 import math
 import time
+from typing import cast
 
 from tripwatch.breaker.gate import Gate
 from tripwatch.core.backoff import jitter_source
@@ -19,11 +20,13 @@ TURN = 0.25
 LONGEST_LINE = 15
 CLOSING_JITTER = 0.1
 LONGEST_PROBE = 10.0
-"""How long a probe in flight keeps the others waiting."""
+"""How long one process's probes keep the others waiting, in one turn."""
 RENEW_EVERY = 0.5
 WATCH_EVERY = 0.05
 STALE_AFTER = 30.0
 IDLE_AFTER = 5.0
+SPARSE_AFTER = 2.0
+"""With no call for this long, the first in line keeps a turn that it has not used."""
 
 
 class Link:
@@ -37,9 +40,14 @@ class Link:
         self.made = self.last_call = time.monotonic()
         self.outage: SharedOutage | None = None
         """The shared outage that the circuit is open for."""
-        self.order: Order | None = None
+        self._order_id = ""
+        self._override: Forced | None = None
+        """The phase that the last order put the circuit in."""
         self._seen: object = None
         self._terms: object = None
+        self._was_first = False
+        self._lease: tuple[object, float] = None, 0.0
+        """The last turn in which it probed, and when that began."""
         self._close_at = self.look_at = math.inf
         self.start_afresh()
 
@@ -47,7 +55,7 @@ class Link:
         self.is_stirred = True
         """Set by any thread, to have the store's thread look."""
         self.unsent: Report | None = None
-        self._unsent_since = self._renew_at = -math.inf
+        self._stale_at = self._renew_at = -math.inf
         self._calls = 0
 
     def count_calls(self, gate: Gate, now: float) -> None:
@@ -60,7 +68,8 @@ class Link:
     def _notice_own_change(self, gate: Gate, now: float) -> None:
         phase = gate.machine.phase
         if _progress(gate) != self._seen:
-            self.unsent, self._unsent_since, self._terms = self._about(self.outage), now, None
+            self.unsent, self._terms = self._about(self.outage), None
+            self._stale_at = now + STALE_AFTER
             if isinstance(phase, Open | HalfOpen):
                 self.unsent["kind"] = "failed"
             else:
@@ -68,7 +77,10 @@ class Link:
                 self.unsent |= {"kind": "closed", "recovered": recovered}
                 self.outage = None
         # A shadow's settings are on trial, so it follows the fleet and has no say in it.
-        if gate.settings.shadow or now - self._unsent_since > STALE_AFTER:
+        if gate.settings.shadow:
+            self.unsent = None
+        # A failure is evidence for a while. A recovery is true until the next change.
+        if self.unsent and self.unsent["kind"] == "failed" and now > self._stale_at:
             self.unsent = None
 
     def report(self, gate: Gate, now: float, may_vote: bool) -> Report | None:
@@ -95,7 +107,10 @@ class Link:
             phase = gate.machine.phase
             if not isinstance(phase, HalfOpen) or not phase.places:
                 return None
-            if gate.clock() - next(iter(phase.places)).started > LONGEST_PROBE:
+            # Timed from the turn's first probe, since ignored ones can follow each other for ever.
+            if (turn := (self.outage.id, self.outage.turn)) != self._lease[0]:
+                self._lease = turn, next(iter(phase.places)).started
+            if gate.clock() - self._lease[1] > LONGEST_PROBE:
                 return None
         self._renew_at = now + RENEW_EVERY
         return {**self._about(self.outage), "kind": "probing"}
@@ -121,7 +136,7 @@ class Link:
             now = time.monotonic()
             self._notice_own_change(gate, now)
             outage, order = record.at(now)
-            if order and (self.order is None or order.id != self.order.id):
+            if order and (order.id != self._order_id or self._has_escaped(gate)):
                 self._obey(gate, order, now)
             if outage is None:
                 self._set_free(gate)
@@ -138,13 +153,20 @@ class Link:
                 self.look_at = min(self.look_at, now + WATCH_EVERY)
         gate.outbox.deliver()
 
+    def _has_escaped(self, gate: Gate) -> bool:
+        """Whether a reset in code, or the end of a force in code, cut an override short."""
+        until = self._override and self._override.until
+        return not isinstance(gate.machine.phase, Forced) and gate.clock() < (until or -math.inf)
+
     def _obey(self, gate: Gate, order: Order, now: float) -> None:
-        self.order = order
+        machine, previous = gate.machine, self._override
+        self._order_id, self._override = order.id, None
         if order.action != "reset":
             state = State.OPEN if order.action == "open" else State.CLOSED
-            gate.machine.force(gate.clock(), state, order.expires - now, order.words, News())
-        elif order.at >= self.made or isinstance(gate.machine.phase, Forced):
-            gate.machine.close(gate.clock(), f"reset: {order.words}", news=News())
+            machine.force(gate.clock(), state, order.expires - now, order.words, News())
+            self._override = cast(Forced, machine.phase)
+        elif order.at >= self.made or machine.phase is previous:
+            machine.close(gate.clock(), f"reset: {order.words}", news=News())
         else:
             return
         self.outage = self.unsent = None
@@ -158,9 +180,9 @@ class Link:
         self.outage = outage
         # Turns that go unused are offered to 1, 2, 4 and 7 more processes, and then to all.
         place = outage.line.index(me) if me in outage.line else LONGEST_LINE + 1
-        if (terms := (outage.stamp, place)) == self._terms:
+        if (terms := (outage.stamp, place)) == self._terms or self._keeps_its_turn(gate, now):
             return
-        self._terms = terms
+        self._terms, self._was_first = terms, place == 0
         my_turn = max(outage.probe_at, outage.busy_until) + TURN * place.bit_length()
         # A probe that has begun is left to finish, or a slow one might never close the circuit.
         if not (isinstance(phase, HalfOpen) and (phase.places or phase.passed or my_turn <= now)):
@@ -170,6 +192,15 @@ class Link:
             machine.hold_open(gate.clock(), wait, reason, News(outage.origin), standby)
         # The backoff grows with the fleet's failed rounds, whoever probed.
         machine.failed_rounds = outage.rounds
+
+    def _keeps_its_turn(self, gate: Gate, now: float) -> bool:
+        """Or a sick and busy process would take every turn before this one had a call."""
+        if self._terms is None or not self._was_first or now - self.last_call <= SPARSE_AFTER:
+            return False
+        phase = gate.machine.phase
+        if isinstance(phase, Open):
+            return gate.clock() >= phase.until + phase.standby
+        return isinstance(phase, HalfOpen)
 
     def _end(self, gate: Gate, outage: SharedOutage, now: float) -> None:
         if self.outage is None or self.outage.id != outage.id:

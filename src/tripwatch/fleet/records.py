@@ -28,6 +28,8 @@ class SharedOutage:
     id: str
     reason: str
     origin: SpanContext | None
+    host: str
+    """The one host that it binds, if no other had the breaker when it began. Otherwise empty."""
     turn: int
     rounds: int
     probe_at: float
@@ -133,6 +135,7 @@ def _outage(data: object, moment: Moment) -> SharedOutage:
         id=_text(data, "id"),
         reason=_text(data, "reason"),
         origin=_read_trace(_text(data, "trace")),
+        host=_text(data, "host"),
         turn=_whole(data, "turn"),
         rounds=_whole(data, "rounds"),
         probe_at=moment.past(data, "at") + min(_whole(data, "wait") / 1000, checks.MAX_SECONDS),

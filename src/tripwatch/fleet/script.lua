@@ -49,7 +49,8 @@ local function parse(text)
   if not ok or type(record) ~= 'table' then return nil end
   local outage, order = record.outage, record.order
   if not is_current(order, {'id', 'action', 'reason', 'by'}, {'at'}) then order = nil end
-  if not (is_current(outage, {'id', 'reason', 'trace'}, {'at', 'wait', 'busy', 'turn', 'rounds'})
+  if not (is_current(outage, {'id', 'reason', 'trace', 'host'},
+                     {'at', 'wait', 'busy', 'turn', 'rounds'})
       and is_line(outage.line) and type(outage.over) == 'boolean') then
     outage = nil
   end
@@ -111,7 +112,7 @@ local function quorum_for(name)
       if not seen[host_of(voter)] then seen[host_of(voter)], hosts = true, hosts + 1 end
     end
   end
-  if #voters >= quorum.processes and hosts >= hosts_needed then return voters end
+  if #voters >= quorum.processes and hosts >= hosts_needed then return voters, hosts end
 end
 
 -- Taking turns
@@ -138,15 +139,17 @@ end
 
 local function vote(name, record, failure)
   enrol('votes:' .. name, me, VOTE)
-  local voters = quorum_for(name)
+  local voters, hosts = quorum_for(name)
   if not voters then return end
-  redis.call('DEL', prefix .. 'votes:' .. name)
+  -- The only host so far may be sick. Its outage binds no other, and its votes wait for theirs.
+  local host = hosts == 1 and request.quorum.hosts > 1 and host_of(me) or ''
+  if host == '' then redis.call('DEL', prefix .. 'votes:' .. name) end
   local line = {me}
   for _, voter in ipairs(voters) do
     if voter ~= me and #line < LINE then line[#line + 1] = voter end
   end
   record.outage = {id = string.format('%.0f', math.max(revision + 1, now)), turn = 0, line = line,
-                   reason = failure.reason, trace = failure.trace, over = false}
+                   reason = failure.reason, trace = failure.trace, host = host, over = false}
   pass_the_turn(name, record, failure)
 end
 
@@ -175,10 +178,11 @@ local function hear(report)
     take_order(name, record, report)
   elseif order and order.action ~= 'reset' then
     return
-  elseif not outage or outage.over then
+  elseif not outage or outage.over or (outage.host ~= '' and outage.host ~= host_of(me)) then
     if kind == 'failed' then vote(name, record, report) end
     if kind == 'closed' then call('ZREM', prefix .. 'votes:' .. name, me) end
   elseif kind == 'failed' then
+    if outage.host ~= '' then enrol('votes:' .. name, me, VOTE) end
     local has_turn = report.outage == outage.id and report.turn == outage.turn
     if has_turn or now >= outage.at + outage.wait then
       if not has_turn then report.rounds = math.max(report.rounds, outage.rounds) end
@@ -188,6 +192,7 @@ local function hear(report)
     return
   elseif kind == 'closed' and report.recovered then
     outage.over, outage.expires = true, now + RECENT
+    if outage.host ~= '' then redis.call('DEL', prefix .. 'votes:' .. name) end
     save(name, record)
   elseif kind == 'probing' and report.turn == outage.turn then
     outage.busy, outage.expires = now + LEASE, math.max(outage.expires, now + RECENT)
@@ -231,7 +236,8 @@ if not is_stranger then
 end
 
 local reply = {revision, now, is_stranger and 1 or 0}
-if request.revision ~= revision then
+-- A sender that is merely behind has the changes on their way, through the channel.
+if not request.revision or request.revision > revision then
   local fields, records = call('HGETALL', circuits), {}
   for i = 1, #fields, 2 do
     if parse(fields[i + 1]) then

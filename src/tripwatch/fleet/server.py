@@ -25,14 +25,15 @@ class Reply(NamedTuple):
     is_stranger: bool
     """Redis has forgotten the sender, and heard none of its reports."""
     records: dict[str, Record] | None
-    """Every circuit that has one, unless the sender knew this revision already."""
+    """Every circuit that has one, unless the sender gave a revision that leads to this one."""
 
 
 class Server:
     def __init__(self, url_or_client: "str | redis.Redis", namespace: str) -> None:
         if not isinstance(namespace, str) or not re.fullmatch(r"[\w.:/-]{1,100}", namespace):
+            shown = "<a URL>" if "://" in repr(namespace) else f"{namespace!r:.120}"
             raise ValueError(
-                f"namespace={namespace!r:.120} cannot be part of a key; give up to 100 letters, "
+                f"namespace={shown} cannot be part of a key; give up to 100 letters, "
                 "digits and . : / _ -"
             )
         self._source = url_or_client
@@ -87,8 +88,9 @@ def _client_for(url_or_client: object) -> redis.Redis:
     with suppress(Exception):
         url = urlsplit(url_or_client)
         # A raw / ? or # in a password would make its first part pass for the address.
-        misread = url.scheme != "unix" and "@" in url.path + url.query + url.fragment
-        if not misread and (url.hostname or url.scheme == "unix"):
+        # And redis-py would take a mistyped database for database 0.
+        is_clear = re.fullmatch(r"/?[0-9]*/?", url.path) and "@" not in url.query + url.fragment
+        if url.scheme == "unix" or (url.hostname and is_clear):
             client = redis.Redis.from_url(
                 url_or_client,
                 socket_timeout=TIMEOUT,

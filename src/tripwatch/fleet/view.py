@@ -11,20 +11,22 @@ NOTHING = Record()
 class View:
     """Written by the store's thread. Any thread may read a record."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: str) -> None:
+        self._host = host
         self.revision = UNKNOWN
+        self.needs_replacing = True
         self.records: dict[str, Record] = {}
         self._lost: set[str] = set()
 
-    def update(self, update: Update) -> bool:
-        """False if an earlier message was missed."""
+    def update(self, update: Update) -> None:
         if update.previous == self.revision:
             self.revision = update.revision
             self._store(update.name, update.record)
-        return update.revision <= self.revision
+        elif update.revision > self.revision:
+            self.needs_replacing = True
 
     def replace(self, revision: int, records: dict[str, Record]) -> None:
-        self.revision = revision
+        self.revision, self.needs_replacing = revision, revision == UNKNOWN
         for name in self.records.keys() | records.keys():
             self._store(name, records.get(name, NOTHING))
 
@@ -33,6 +35,8 @@ class View:
         self.replace(UNKNOWN, {})
 
     def _store(self, name: str, record: Record) -> None:
+        if record.outage and record.outage.host not in ("", self._host):
+            record = record._replace(outage=None)
         now = time.monotonic()
         ours, theirs = self.records.get(name, NOTHING).at(now).order, record.order
         self._lost.discard(name)
@@ -54,3 +58,4 @@ class View:
         for name in [name for name, record in self.records.items() if not any(record.at(now))]:
             del self.records[name]
             self._lost.discard(name)
+            self.needs_replacing = True  # Reading all the records clears it out of Redis too.

@@ -24,6 +24,8 @@ from tripwatch.fleet.view import NOTHING, View
 HEARTBEAT = 1.0
 SOON = 0.1
 """The least time between heartbeats, however fast breakers are made."""
+CATCH_UP = 0.1
+"""How long to wait for changes to come through the channel, before fetching every record."""
 SETTLING = 3.0
 """After Redis is back, votes wait this long for the healthy hosts to be counted again."""
 
@@ -35,7 +37,7 @@ class Worker:
         self._server, self._host, self._quorum = server, host, quorum
         # A plain dict, because a copy of it is atomic while other threads make breakers.
         self._links: dict[weakref.ref[Gate], Link] = {}
-        self._view = View()
+        self._view = View(host)
         self.is_stopped = False
         self.start()
 
@@ -106,7 +108,7 @@ class Worker:
         return min([self._beat_at(), *(link.look_at for link, _ in members)])
 
     def _beat_at(self) -> float:
-        is_early = self._wants_beat and self.health.is_connected
+        is_early = (self._wants_beat or self._view.needs_replacing) and self.health.is_connected
         return self._last_beat + SOON if is_early else self._next_beat
 
     def _follow(self, members: Members) -> list[tuple[Link, Report]]:
@@ -132,8 +134,7 @@ class Worker:
             while True:
                 if update is not None:
                     names.add(update.name)
-                    if not self._view.update(update):
-                        self._wants_beat = True
+                    self._view.update(update)
                 update = self._inbox.get_nowait()
         if names:
             for link in self._links.copy().values():
@@ -146,6 +147,7 @@ class Worker:
             if self._listener is None or not self._listener.is_listening:
                 self._listener = Listener(self._server, self._inbox.put)
             reply = self._ask([report for _, report in reports])
+            self._catch_up(reply)
         except Exception as error:
             self.health.lost(error)
             self._go_local()
@@ -158,9 +160,6 @@ class Worker:
             self.health.found()
             for link, _ in () if reply.is_stranger else reports:
                 link.unsent, link.is_stirred = None, True
-            if reply.records is not None:
-                self._view.replace(reply.revision, reply.records)
-                self._stir_all()
         self._last_beat = time.monotonic()
         self._next_beat = self._last_beat + HEARTBEAT * jitter_source.uniform(0.9, 1.1)
         self._view.drop_expired(self._last_beat)
@@ -177,11 +176,23 @@ class Worker:
         return self._server.ask(
             process=self.me,
             introduction=is_introduction,
-            revision=self._view.revision,
+            revision=not self._view.needs_replacing and self._view.revision,
             quorum=asdict(self._quorum),
             reports=[*self._view.lost_orders(now), *reports, *filter(None, offers)],
             **differences,
         )
+
+    def _catch_up(self, reply: Reply) -> None:
+        """Links must not act on a view that is older than their own reports."""
+        deadline = time.monotonic() + CATCH_UP
+        while reply.records is None and self._view.revision < reply.revision:
+            if self._view.needs_replacing or time.monotonic() >= deadline:
+                reply = self._server.ask()
+            else:
+                self._read_inbox(until=deadline)
+        if reply.records is not None:
+            self._view.replace(reply.revision, reply.records)
+            self._stir_all()
 
     def _go_local(self) -> None:
         self.health.is_connected = False
