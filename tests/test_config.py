@@ -140,6 +140,8 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(load, table, line, words):
         ("timeout = 5\n[breakers.api]", "put it under [defaults]"),
         ("[breakers]\ntimeout = 5", "not a table"),
         ("[breakers.api.example.com]\ntimeout = 5", '[breakers."api.example.com"]'),
+        ("[breakers.api]\nprobes = 1\n[breakers.api.v2]", '[breakers."api.v2"]'),
+        ("[breakers.api]\nshadow = True", "true and false in lower case"),
         ("[breakers.api]\ntimeout = 5s\n", "line 2, column 12) in 'timeout = 5s'"),
         ("[breakers.api]\ntimeout =\N{NO-BREAK SPACE}5\n", r"in 'timeout =\xa05'"),
         ('[breakers."a\\u001b[2J"]', r'[breakers."a\u001b[2J"] name='),
@@ -151,6 +153,23 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(load, table, line, words):
 def test_a_file_of_the_wrong_shape_is_explained(load, content, words):
     with pytest.raises(ConfigError, match=rf"breakers\.toml: .*{re.escape(words)}"):
         load(content)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("raise RuntimeError('not set up')", "RuntimeError: not set up"),
+        ("import absent", "No module named 'absent'"),
+        ("raise SystemExit(0)", "SystemExit"),
+    ],
+)
+def test_a_module_that_fails_as_it_is_imported_is_explained(
+    load, tmp_path, monkeypatch, code, cause
+):
+    (tmp_path / "shop_errors.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match=rf"breakers\.toml: .* ignore: .*{cause}"):
+        load('[breakers.api]\nignore = "shop_errors.Gone"')
 
 
 def test_a_bad_file_makes_no_breaker(load):

@@ -75,6 +75,7 @@ def test_an_unknown_name_suggests_near_ones_and_changes_nothing(fleet, run):
     fleet.join_all("a", name="payments")
     fleet.join_all("a", name="hosts/example.com")
     assert "did you mean 'payments'?" in run("open", "paymnets", status=1)
+    assert "did you mean 'payments'?" in run("open", "PAYMENTS", status=1)
     assert "did you mean 'hosts/example.com'?" in run("reset", "hosts", status=1)
     assert fleet.record("paymnets") == {}
 
@@ -108,6 +109,17 @@ def test_trouble_with_redis_is_one_line_without_the_password(run):
     assert "check the user and the password" in refused
     assert "that the server is up" in gone
     assert "hunter2" not in refused + gone
+
+
+def test_a_url_in_the_wrong_place_is_not_repeated(fleet, run, capsys):
+    url = fleet.redis.url.replace("//", "//:hunter2@")
+    said = run("open", url, status=1) + run("status", "--namespace", url, status=2)
+    for arguments in (["--redis", url, "status"], ["status", url], ["open", "api", "--for", url]):
+        with pytest.raises(SystemExit):
+            run(*arguments)
+        said += capsys.readouterr().err
+        assert said.endswith("give COMMAND --redis URL\n")
+    assert "hunter2" not in said
 
 
 def test_a_watch_follows_changes_outlasts_redis_and_ends_at_ctrl_c(fleet, run):

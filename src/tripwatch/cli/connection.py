@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tripwatch.cli.parser import hide_urls
 from tripwatch.core.checks import printable
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def _run(
     try:
         command(server, arguments)
     except UnknownNameError as error:
-        return _fail(str(error))
+        return _fail(hide_urls(str(error)))
     except RedisError as error:
         return _fail(explain(server, error))
     finally:

@@ -83,8 +83,9 @@ def _parse(path: Path) -> dict[str, Any]:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(
-            f"it is not TOML: {error}{_quote_line(text, str(error))}; write key = value with plain "
-            'spaces, and straight quotes around a duration or an odd name, as in timeout = "2s"'
+            f"it is not TOML: {error}{_quote_line(text, str(error))}; write each table and key "
+            "once, with plain spaces, true and false in lower case, and straight quotes around a "
+            'duration or an odd name, as in timeout = "2s"'
         ) from None
     if "\N{REPLACEMENT CHARACTER}" in repr(document):
         raise ValueError("a name or a value is not Unicode text; save the file as UTF-8")
@@ -112,14 +113,13 @@ def _read_table(table: object) -> Options:
 
 def _refuse_split_name(name: str, table: object) -> None:
     """TOML takes [breakers.api.example.com] for three tables, one inside another."""
-    whole = name
-    while isinstance(table, dict) and len(table) == 1:
-        ((key, table),) = table.items()
-        if key in KEYS or not isinstance(table, dict):
-            return
-        whole = f"{whole}.{key}"
-        if table.keys() <= set(KEYS):
+    for key, inner in table.items() if isinstance(table, dict) else ():
+        if key in KEYS or not isinstance(inner, dict):
+            continue
+        whole = f"{name}.{key}"
+        if inner.keys() <= set(KEYS):
             raise ValueError(f"holds another table; quote a name with dots: {heading(whole):.240}")
+        _refuse_split_name(whole, inner)
 
 
 def _check(options: Options) -> None:

@@ -124,8 +124,10 @@ def _read_error(name: object) -> type[BaseException]:
         raise TypeError(f"{name!r:.80} is not the name of an exception class; {wanted}")
     try:
         found = pkgutil.resolve_name(name if "." in name or ":" in name else f"builtins.{name}")
-    except (ImportError, AttributeError, ValueError):
-        raise ValueError(f"{name!r:.80} cannot be imported; {wanted}") from None
+    # A module's own code runs here. If it exits with 0, `tripwatch check` must not pass.
+    except (Exception, SystemExit) as error:
+        cause = checks.printable(f"{type(error).__name__}: {error}")
+        raise ValueError(f"{name!r:.80} cannot be imported ({cause}); {wanted}") from None
     if not (isinstance(found, type) and issubclass(found, BaseException)):
         raise TypeError(f"{name!r:.80} is not an exception class; {wanted}")
     return found
