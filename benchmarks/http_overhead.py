@@ -17,7 +17,7 @@ from benchmarks.timing import Batch, cpu_times, repeat
 from tripwatch import BreakerGroup, CircuitBreaker, RejectedError
 from tripwatch.http.aiohttp import BreakerMiddleware
 from tripwatch.http.exchange import Breakers
-from tripwatch.http.httpx import AsyncBreakerTransport, BreakerTransport
+from tripwatch.http.httpx import guard_client
 from tripwatch.http.requests import BreakerAdapter
 
 # Bytes in the body, and requests in a round.
@@ -56,13 +56,16 @@ def repeat_async(get: Callable[[], Awaitable[object]]) -> Batch:
 
 
 def with_httpx(breakers: Breakers | None, url: str) -> Batch:
-    transport = httpx.HTTPTransport() if breakers is None else BreakerTransport(breakers)
-    return repeat_sync(partial(httpx.Client(transport=transport).get, url))
+    client = httpx.Client(trust_env=False)
+    if breakers is not None:
+        guard_client(client, breakers)
+    return repeat_sync(partial(client.get, url))
 
 
 def with_async_httpx(breakers: Breakers | None, url: str) -> Batch:
-    transport = httpx.AsyncHTTPTransport() if breakers is None else AsyncBreakerTransport(breakers)
-    client = httpx.AsyncClient(transport=transport)
+    client = httpx.AsyncClient(trust_env=False)
+    if breakers is not None:
+        guard_client(client, breakers)
     closers.append(client.aclose)
     return repeat_async(partial(client.get, url))
 

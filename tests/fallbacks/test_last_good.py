@@ -13,7 +13,7 @@ import pytest
 import tenacity
 from google.protobuf.wrappers_pb2 import StringValue
 
-from tests.support import boom, fail
+from tests.support import boom, fail, run_python
 from tripwatch import fallback
 from tripwatch.fallbacks import Default, LastGood, names
 
@@ -246,3 +246,26 @@ def test_threads_share_a_small_cache():
 def test_a_bad_option_is_named(option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         LastGood(**option)
+
+
+def test_a_child_forked_while_another_thread_holds_the_cache_can_use_it():
+    run_python("""
+        import os, signal, threading, time
+        from tripwatch import CircuitBreaker, fallback
+        from tripwatch.fallbacks import LastGood
+
+        def clock():
+            if threading.current_thread().name == "other" and next(readings) == 1:
+                inside.set(), time.sleep(60)
+            return 0
+
+        breaker, inside, readings = CircuitBreaker("b"), threading.Event(), iter(range(9))
+        double = fallback(LastGood(clock=clock))(breaker(lambda x: 2 * x))
+        threading.Thread(target=double, args=(1,), name="other", daemon=True).start()
+        inside.wait()
+        if os.fork() == 0:
+            signal.alarm(30)
+            double(2), breaker.force_open()
+            os._exit(double(2))
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 4
+    """)

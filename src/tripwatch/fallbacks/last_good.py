@@ -41,21 +41,18 @@ class LastGood(Handler[Never]):
         if key is not None:
             checks.function("key", key)
         self._key, self._clock = key, clock
-        self._limits = (
+        self._answers: TTLCache[object, tuple[Frozen, float]] = TTLCache(
             checks.count("max_size", max_size),
             checks.seconds("max_age", max_age, endless=True),
+            clock,
         )
         self._warned: WeakSet[Target] = WeakSet()
         self._lock = threading.RLock()
-        self._answers = self._empty_cache()
         tell_of_forks(self)
-
-    def _empty_cache(self) -> "TTLCache[object, tuple[Frozen, float]]":
-        return TTLCache(*self._limits, timer=self._clock)
 
     def after_fork(self) -> None:
         if not self._lock.acquire(blocking=False):  # Another thread was halfway through a change.
-            self._answers = self._empty_cache()
+            self._answers = TTLCache(self._answers.maxsize, self._answers.ttl, self._clock)
         self._lock = threading.RLock()
 
     def before(self, attempt: Attempt) -> None:

@@ -136,7 +136,7 @@ def _limit(raw: Any, exchange: Exchange, theirs: float | None, is_stream: bool) 
     deadline = monotonic() + exchange.time_for_body()
 
     # In place of `raw.stream`, each of whose reads lasts for as long as bytes trickle in.
-    def stream(amt: Any = 2**16, decode_content: Any = None) -> Generator[bytes, None, None]:
+    def stream(amt: Any = None, decode_content: Any = None) -> Generator[bytes, None, None]:
         del raw.stream
         while True:
             if not raw.isclosed():
@@ -146,7 +146,7 @@ def _limit(raw: Any, exchange: Exchange, theirs: float | None, is_stream: bool) 
                     raw.release_conn()
                     raise late
                 set_timeout(min(left, theirs or left))
-            if not (piece := raw.read1(amt, decode_content)):
+            if not (piece := raw.read1(2**16, decode_content)):
                 return
             yield piece
 

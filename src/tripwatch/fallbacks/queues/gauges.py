@@ -1,6 +1,6 @@
 """A queue's depth and age, read from its storage at each collection."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from weakref import WeakMethod, ref
 
@@ -14,18 +14,6 @@ from tripwatch.telemetry.reporter import Reporter
 
 # A queue that is out of reach must not use up the time that a collection has.
 TIMEOUT = 1.0
-
-Read = Callable[[Depth], list[tuple[dict[str, str], float]]]
-
-
-def _depth(depth: Depth) -> list[tuple[dict[str, str], float]]:
-    counts = {names.WAITING: depth.waiting, names.SET_ASIDE: depth.set_aside}
-    return [({names.QUEUE_STATE: state}, calls) for state, calls in counts.items()]
-
-
-def _age(depth: Depth) -> list[tuple[dict[str, str], float]]:
-    return [({}, depth.age)]
-
 
 # A plain dict, because a copy of it is atomic while other threads make queues.
 _live: dict["ref[Gauges]", None] = {}
@@ -48,30 +36,33 @@ class Gauges(Outlets):
     def connect(self) -> None:
         super().connect()
         meters = self.meters
-        for name, unit, description, read in (
-            (names.QUEUE_DEPTH, "{call}", "Deferred calls, by state", _depth),
-            (names.QUEUE_AGE, "s", "How long the oldest waiting call has waited", _age),
+        for name, unit, description in (
+            (names.QUEUE_DEPTH, "{call}", "Deferred calls, by state"),
+            (names.QUEUE_AGE, "s", "How long the oldest waiting call has waited"),
         ):
             if name not in meters.extras:
                 meters.extras[name] = meters.meter.create_observable_gauge(
-                    name, [partial(_observe, meters, read)], unit, description
+                    name, [partial(_observe, meters, name)], unit, description
                 )
 
-    def observations(self, read: Read) -> list[Observation]:
-        measure = self._measure()
+    def observations(self, instrument: str) -> Iterator[Observation]:
         try:
-            points = [] if measure is None else read(measure(TIMEOUT))
+            depth = measure(TIMEOUT) if (measure := self._measure()) else None
         except QueueError as fault:
             self._faults("measuring a queue", fault)
-            return []
-        return [Observation(value, self._labels | labels) for labels, value in points]
+            return
+        if depth and instrument == names.QUEUE_AGE:
+            yield Observation(depth.age, self._labels)
+        elif depth:
+            yield Observation(depth.waiting, self._labels | {names.QUEUE_STATE: names.WAITING})
+            yield Observation(depth.set_aside, self._labels | {names.QUEUE_STATE: names.SET_ASIDE})
 
 
-def _observe(meters: Meters, read: Read, options: CallbackOptions) -> list[Observation]:
+def _observe(meters: Meters, instrument: str, options: CallbackOptions) -> list[Observation]:
     return [
         observation
         for reference in _live.copy()
         if (gauges := reference()) is not None
         if meters.serves(gauges.meters)
-        for observation in gauges.observations(read)
+        for observation in gauges.observations(instrument)
     ]

@@ -115,7 +115,9 @@ class _Run:
                     return self._forget_probes(stepped_aside - self._blocked)
                 target = replayer.functions.get(call.function)
                 if reason := self._reason_to_set_aside(call):
-                    await self._set_aside_unrun(cursor, replace(call, reason=reason))
+                    call = replace(call, reason=reason)
+                    await self._ask(partial(cursor.move, SET_ASIDE, entry_for(call)))
+                    self._report(call, self._fields(call), SET_ASIDE)
                 elif target is None:
                     replayer.report_stranger(call.function)
                     self._blocked.add(call.function)
@@ -150,10 +152,6 @@ class _Run:
     def _forget_probes(self, functions: set[str]) -> bool:
         forgotten = [self._replayer.failed_probes.pop(each, None) for each in functions]
         return any(forgotten)
-
-    async def _set_aside_unrun(self, cursor: Cursor, call: DeferredCall) -> None:
-        await self._ask(partial(cursor.move, SET_ASIDE, entry_for(call)))
-        self._report(call, self._fields(call), SET_ASIDE)
 
     async def _replay(self, cursor: Cursor, call: DeferredCall, target: Target) -> None:
         fields = self._fields(call)
