@@ -114,6 +114,7 @@ def test_trouble_with_redis_is_one_line_without_the_password(run):
 def test_a_url_in_the_wrong_place_is_not_repeated(fleet, run, capsys):
     url = fleet.redis.url.replace("//", "//:hunter2@")
     said = run("open", url, status=1) + run("status", "--namespace", url, status=2)
+    said += run("check", url, status=1)
     for arguments in (["--redis", url, "status"], ["status", url], ["open", "api", "--for", url]):
         with pytest.raises(SystemExit):
             run(*arguments)

@@ -47,7 +47,7 @@ def members(url, hosts, **options):
             started.append(Member(url, host, **options))
             stack.callback(started[-1].kill)
         for member in started:
-            member.ask("state")
+            member.ask("calls")
         yield started
 
 

@@ -16,6 +16,7 @@ TURN = 100
 @pytest.fixture(autouse=True)
 def long_turns(monkeypatch):
     monkeypatch.setattr(link, "TURN", TURN)
+    monkeypatch.setattr(link, "SPARSE_AFTER", 1000)
 
 
 def outage(fleet, hosts, **options):

@@ -6,6 +6,8 @@ import os
 import sys
 from typing import Any
 
+from tripwatch.cli.parser import fail, hide_urls
+
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("check", help="validate a file and print each breaker's settings")
@@ -22,10 +24,10 @@ def run(arguments: argparse.Namespace) -> int:
     sys.path.append(os.getcwd())
     try:
         breakers = read(arguments.file, {})
-    except (ConfigError, OSError) as error:
-        problem = f"{arguments.file}: {error.strerror}" if isinstance(error, OSError) else error
-        print(f"tripwatch: {problem}", file=sys.stderr)
-        return 1
+    except ConfigError as error:
+        return fail(str(error))
+    except OSError as error:
+        return fail(f"{hide_urls(arguments.file)}: {error.strerror}")
     built_in = inspect.signature(CircuitBreaker).parameters
     tables = []
     for name, options in breakers.items():

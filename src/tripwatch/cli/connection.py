@@ -2,11 +2,10 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tripwatch.cli.parser import hide_urls
+from tripwatch.cli.parser import fail, hide_urls
 from tripwatch.core.checks import printable
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ def _run(
     # An empty option is a script's unset variable, and must not mean some other fleet.
     url = os.environ.get(URL_VARIABLE) if arguments.redis is None else arguments.redis
     if not url:
-        return _fail(f"no Redis is given; use --redis URL, or set {URL_VARIABLE}", status=2)
+        return fail(f"no Redis is given; use --redis URL, or set {URL_VARIABLE}", status=2)
     try:
         from tripwatch.fleet.control import UnknownNameError
         from tripwatch.fleet.server import DEFAULT_NAMESPACE, Server
@@ -40,15 +39,15 @@ def _run(
         usual = os.environ.get(NAMESPACE_VARIABLE, DEFAULT_NAMESPACE)
         server = Server(url, usual if arguments.namespace is None else arguments.namespace)
     except (ModuleNotFoundError, ValueError) as error:
-        return _fail(str(error), status=2)
+        return fail(str(error), status=2)
     from redis import RedisError
 
     try:
         command(server, arguments)
     except UnknownNameError as error:
-        return _fail(hide_urls(str(error)))
+        return fail(hide_urls(str(error)))
     except RedisError as error:
-        return _fail(explain(server, error))
+        return fail(explain(server, error))
     finally:
         server.disconnect()
     return 0
@@ -65,8 +64,3 @@ def explain(server: "Server", error: Exception) -> str:
     else:
         fix = "it must be a primary with memory to spare, and let this user run scripts and publish"
     return f"Redis at {printable(server.address)} cannot be used ({type(error).__name__}); {fix}"
-
-
-def _fail(problem: str, status: int = 1) -> int:
-    print(f"tripwatch: {problem}", file=sys.stderr)
-    return status

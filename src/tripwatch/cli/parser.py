@@ -1,7 +1,8 @@
-"""Complaints about arguments that do not repeat a misplaced Redis URL, and so its password."""
+"""How a command complains. A misplaced Redis URL is not repeated, as it may hold a password."""
 
 import argparse
 import re
+import sys
 from typing import NoReturn
 
 
@@ -9,6 +10,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         hidden = hide_urls(message)
         super().error(hidden if hidden == message else f"{hidden}; give COMMAND --redis URL")
+
+
+def fail(problem: str, status: int = 1) -> int:
+    print(f"tripwatch: {problem}", file=sys.stderr)
+    return status
 
 
 def hide_urls(text: str) -> str:

@@ -6,14 +6,13 @@ so it probes by itself when the prober or Redis goes away.
 
 import math
 import time
-from typing import cast
 
 from tripwatch.breaker.gate import Gate
 from tripwatch.core.backoff import jitter_source
 from tripwatch.core.machine import News
 from tripwatch.core.phases import Closed, Forced, HalfOpen, Open
-from tripwatch.core.states import State
-from tripwatch.fleet.records import Order, Record, Report, SharedOutage, milliseconds, write_trace
+from tripwatch.fleet.orders import Orders
+from tripwatch.fleet.records import Record, Report, SharedOutage, milliseconds, write_trace
 
 TURN = 0.25
 """How long a turn may go unused before more processes are offered one."""
@@ -40,12 +39,10 @@ class Link:
         self.made = self.last_call = time.monotonic()
         self.outage: SharedOutage | None = None
         """The shared outage that the circuit is open for."""
-        self._order_id = ""
-        self._override: Forced | None = None
-        """The phase that the last order put the circuit in."""
+        self._orders = Orders(since=self.made)
         self._seen: object = None
-        self._terms: object = None
-        self._was_first = False
+        self._terms: tuple[object, int] | None = None
+        """The outage's stamp and this process's place in line, when the circuit was last held."""
         self._lease: tuple[object, float] = None, 0.0
         """The last turn in which it probed, and when that began."""
         self._close_at = self.look_at = math.inf
@@ -136,8 +133,8 @@ class Link:
             now = time.monotonic()
             self._notice_own_change(gate, now)
             outage, order = record.at(now)
-            if order and (order.id != self._order_id or self._has_escaped(gate)):
-                self._obey(gate, order, now)
+            if order and self._orders.obey(gate, order, now):
+                self.outage = self.unsent = None
             if outage is None:
                 self._set_free(gate)
             elif outage.over:
@@ -153,24 +150,6 @@ class Link:
                 self.look_at = min(self.look_at, now + WATCH_EVERY)
         gate.outbox.deliver()
 
-    def _has_escaped(self, gate: Gate) -> bool:
-        """Whether a reset in code, or the end of a force in code, cut an override short."""
-        until = self._override and self._override.until
-        return not isinstance(gate.machine.phase, Forced) and gate.clock() < (until or -math.inf)
-
-    def _obey(self, gate: Gate, order: Order, now: float) -> None:
-        machine, previous = gate.machine, self._override
-        self._order_id, self._override = order.id, None
-        if order.action != "reset":
-            state = State.OPEN if order.action == "open" else State.CLOSED
-            machine.force(gate.clock(), state, order.expires - now, order.words, News())
-            self._override = cast(Forced, machine.phase)
-        elif order.at >= self.made or machine.phase is previous:
-            machine.close(gate.clock(), f"reset: {order.words}", news=News())
-        else:
-            return
-        self.outage = self.unsent = None
-
     def _hold(self, gate: Gate, outage: SharedOutage, me: str, now: float) -> None:
         machine = gate.machine
         phase = machine.phase
@@ -182,7 +161,7 @@ class Link:
         place = outage.line.index(me) if me in outage.line else LONGEST_LINE + 1
         if (terms := (outage.stamp, place)) == self._terms or self._keeps_its_turn(gate, now):
             return
-        self._terms, self._was_first = terms, place == 0
+        self._terms = terms
         my_turn = max(outage.probe_at, outage.busy_until) + TURN * place.bit_length()
         # A probe that has begun is left to finish, or a slow one might never close the circuit.
         if not (isinstance(phase, HalfOpen) and (phase.places or phase.passed or my_turn <= now)):
@@ -195,7 +174,8 @@ class Link:
 
     def _keeps_its_turn(self, gate: Gate, now: float) -> bool:
         """Or a sick and busy process would take every turn before this one had a call."""
-        if self._terms is None or not self._was_first or now - self.last_call <= SPARSE_AFTER:
+        was_first = self._terms is not None and self._terms[1] == 0
+        if not was_first or now - self.last_call <= SPARSE_AFTER:
             return False
         phase = gate.machine.phase
         if isinstance(phase, Open):
