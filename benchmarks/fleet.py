@@ -1,6 +1,6 @@
 """What sharing through Redis gains and costs, with real processes and a real redis-server.
 
-python -m benchmarks.fleet [spread] [outage] [mishaps] [overhead] [traffic]
+python -m benchmarks.fleet [spread] [outage] [mishaps] [overhead] [traffic] [memory]
 """
 
 import logging
@@ -8,6 +8,9 @@ import random
 import statistics
 import sys
 import time
+from collections import Counter
+from contextlib import ExitStack
+from itertools import product
 
 from benchmarks.table import print_table
 from benchmarks.timing import cpu_times, repeat
@@ -61,28 +64,38 @@ def spread(redis, rounds=20):
     )
 
 
+def outcome(group, ends):
+    """Calls wasted and seconds to recover, over the outages that ended at `ends`."""
+    wasted = Counter(name for member in group for _, name in member.ask("read", "wasted"))
+    calls = [wasted[name] for name in ends]
+    delays = [
+        [at - end for at in when_each_became(group, name, "closed", end, pause=0)]
+        for name, end in ends.items()
+    ]
+    each, last = statistics.mean(map(statistics.mean, delays)), list(map(max, delays))
+    return statistics.mean(calls), max(calls), each, statistics.mean(last), max(last)
+
+
 def outage(redis, circuits=20):
     """Each circuit is a trial of its own, and both kinds of fleet meet the same outages."""
-    names, rows = [f"api{number}" for number in range(circuits)], []
-    for rate in (100, 20, 2):
-        with (
-            members(None, HOSTS, names=names, rate=rate) as alone,
-            members(redis.url, HOSTS, names=names, rate=rate, namespace=f"at{rate}") as shared,
-        ):
-            starts = {name: time.monotonic() + random.uniform(3, 6) for name in names}
-            for member in alone + shared:
-                for name, start in starts.items():
-                    member.ask("break_down", name, start, start + OUTAGE)
-            time.sleep(6 + OUTAGE + 6)
-            for kind, group in (("unshared", alone), ("fleet", shared)):
-                wasted = [name for member in group for _, name in member.ask("read", "wasted")]
-                delays = [
-                    [at - end for at in when_each_became(group, name, "closed", end, pause=0)]
-                    for name, end in ((name, start + OUTAGE) for name, start in starts.items())
-                ]
-                calls = [len(wasted) / circuits, max(map(wasted.count, names))]
-                mean, last = statistics.mean(map(statistics.mean, delays)), list(map(max, delays))
-                rows.append([rate, kind, *calls, mean, statistics.mean(last), max(last)])
+    names = {rate: [f"api{rate}-{number}" for number in range(circuits)] for rate in (100, 20, 2)}
+    with members(None, HOSTS, names=()) as alone, members(redis.url, HOSTS, names=()) as shared:
+        for member, rate in product(alone + shared, names):
+            member.ask("add", names[rate], rate)
+        now = time.monotonic()
+        ends = {
+            rate: {name: now + random.uniform(4, 7) + OUTAGE for name in names[rate]}
+            for rate in names
+        }
+        for member, rate in product(alone + shared, names):
+            for name, end in ends[rate].items():
+                member.ask("break_down", name, end - OUTAGE, end)
+        time.sleep(now + 7 + OUTAGE + 6 - time.monotonic())
+        rows = [
+            [rate, kind, *outcome(group, ends[rate])]
+            for rate in names
+            for kind, group in (("unshared", alone), ("fleet", shared))
+        ]
     print_table(
         f"A {OUTAGE} s outage with 8 processes and default settings, over {circuits} trials",
         [
@@ -110,7 +123,7 @@ def p99s(breakers, seconds):
     return [(sorted(took)[len(took) * 99 // 100] * 1e6, max(took) * 1e6) for took in times]
 
 
-def mishaps(redis, rounds=5):
+def mishaps(redis, rounds=3):
     """A failed call would end the benchmark. Rounds are interleaved, and the median is given."""
     troubles = {
         "healthy": (int, int),
@@ -158,7 +171,7 @@ def overhead(redis):
     print_table("The store's threads", ["breakers", "CPU ms/s"], rows)
 
 
-def background_cost(redis, count, seconds=10):
+def background_cost(redis, count, seconds=5):
     with RedisStore(redis.url) as store:
         breakers = [CircuitBreaker(f"api{number}", store=store) for number in range(count)]
         for breaker in breakers:
@@ -169,47 +182,62 @@ def background_cost(redis, count, seconds=10):
         return (time.process_time() - started) / seconds * 1e3
 
 
-def traffic(redis, seconds=40):
-    """The time covers two of the refreshes that a process makes every 20 s."""
-
-    def totals():
-        info = redis.client.info("all")
-        return [
-            info["cmdstat_evalsha"]["calls"],
-            info["total_net_input_bytes"] + info["total_net_output_bytes"],
-            info["cmdstat_evalsha"]["usec"],
-            (info["used_cpu_sys"] + info["used_cpu_user"]) * 1e6,
-        ]
-
-    rows = []
-    for count, rate, broken in ((10, 2, 0), (10, 200, 0), (100, 2, 0), (100, 50, 0), (10, 20, 1)):
-        redis.restart()
-        names = [f"dependency-{number}" for number in range(count)]
-        with members(redis.url, HOSTS, names=names, rate=rate) as group:
-            for member in group * broken:
-                member.ask("break_down", names[0])
-            time.sleep(3)
-            before = totals()
-            time.sleep(seconds)
-            after = totals()
-            stored = sum(redis.client.memory_usage(key) or 0 for key in redis.client.scan_iter())
-        used = [(late - early) / seconds / 8 for early, late in zip(before, after, strict=True)]
-        rows.append([count, broken, count * rate, *used, stored // 8])
-    header = [
-        "breakers",
-        "open",
-        "calls/s",
-        "requests/s",
-        "bytes/s",
-        "script µs/s",
-        "Redis CPU µs/s",
+def totals(redis):
+    info = redis.client.info("all")
+    return [
+        info["cmdstat_evalsha"]["calls"],
+        info["total_net_input_bytes"] + info["total_net_output_bytes"],
+        info["cmdstat_evalsha"]["usec"],
+        (info["used_cpu_sys"] + info["used_cpu_user"]) * 1e6,
     ]
-    print_table("Redis traffic for each of 8 processes", [*header, "bytes stored"], rows)
+
+
+def dependencies(count):
+    return [f"dependency-{number}" for number in range(count)]
+
+
+def traffic(_, seconds=40):
+    """The fleets run side by side, for two of the refreshes that a process makes every 20 s."""
+    cases = (10, 2, 0), (10, 200, 0), (100, 2, 0), (100, 20, 0), (10, 20, 1), (10, 20, 10)
+    with ExitStack() as stack:
+        servers = [stack.enter_context(RedisServer()) for _ in cases]
+        for redis, (count, rate, broken) in zip(servers, cases, strict=True):
+            names = dependencies(count)
+            group = stack.enter_context(members(redis.url, HOSTS, names=names, rate=rate))
+            for member, name in product(group, names[:broken]):
+                member.ask("break_down", name)
+        time.sleep(3)
+        before = list(map(totals, servers))
+        time.sleep(seconds)
+        after = list(map(totals, servers))
+    rows = []
+    for (count, rate, broken), *readings in zip(cases, before, after, strict=True):
+        used = [(late - early) / seconds / 8 for early, late in zip(*readings, strict=True)]
+        rows.append([count, broken, count * rate, *used])
+    header = ["requests/s", "bytes/s", "script µs/s", "Redis CPU µs/s"]
+    print_table(
+        "Redis traffic for each of 8 processes", ["breakers", "open", "calls/s", *header], rows
+    )
+
+
+def memory(redis, processes=1000):
+    """Each process is only the introduction that it would send."""
+    server, rows = Server(redis.url, "default"), []
+    for count, hosts in product((10, 100), (processes // 4, processes)):
+        redis.empty()
+        empty, names = redis.client.info("memory")["used_memory"], dependencies(count)
+        roll = {"states": dict.fromkeys(names, "closed"), "present": dict.fromkeys(names, True)}
+        for number in range(processes):
+            process = f"web-{number % hosts}/{number}-a1b2c3"
+            server.ask(process=process, introduction=True, **roll)
+            redis.client.persist(f"{server.prefix}process:{process}")  # It sends no heartbeat.
+        rows.append([count, hosts, (redis.client.info("memory")["used_memory"] - empty) / 1e6])
+    print_table(f"Redis's memory for {processes:,} processes", ["breakers", "hosts", "MB"], rows)
 
 
 if __name__ == "__main__":
     logging.getLogger("tripwatch").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (spread, outage, mishaps, overhead, traffic)}
+    parts = {part.__name__: part for part in (spread, outage, mishaps, overhead, traffic, memory)}
     for chosen in sys.argv[1:] or parts:
         with RedisServer() as running:
             parts[chosen](running)
