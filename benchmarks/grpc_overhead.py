@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 import tripwatch.grpc
-from benchmarks.grpc_server import ECHO, REPEAT, running_server
+from benchmarks.grpc_server import ECHO, JOIN, REPEAT, running_server
 from benchmarks.table import print_table
 from benchmarks.timing import Batch, cpu_times, repeat
 from tripwatch import BreakerGroup, CircuitBreaker
@@ -18,11 +18,15 @@ MUST_REACH, GOAL = 1.12, 1.03
 ROUNDS = 101  # Many short ones, since a round trip's cost drifts with the machine's load.
 
 
-class SyncNoOp(grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientInterceptor):
+class SyncNoOp(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamUnaryClientInterceptor,
+):
     def intercept_unary_unary(self, continuation: Any, details: Any, request: Any) -> Any:
         return continuation(details, request)
 
-    intercept_unary_stream = intercept_unary_unary
+    intercept_unary_stream = intercept_stream_unary = intercept_unary_unary
 
 
 class AioUnaryNoOp(grpc.aio.UnaryUnaryClientInterceptor):
@@ -34,14 +38,20 @@ class AioStreamNoOp(grpc.aio.UnaryStreamClientInterceptor):
     intercept_unary_stream = AioUnaryNoOp.intercept_unary_unary
 
 
+class AioUploadNoOp(grpc.aio.StreamUnaryClientInterceptor):
+    intercept_stream_unary = AioUnaryNoOp.intercept_unary_unary
+
+
 class Sync:
     def __init__(self, target: str, stack: ExitStack) -> None:
         self.target, self.stack = target, stack
 
     def connect(self, breakers: Any) -> Any:
-        chain = [SyncNoOp()] if breakers is None else tripwatch.grpc.interceptors(breakers)
+        """Our channel, or with a list of interceptors or None, gRPC's own."""
+        if isinstance(breakers, CircuitBreaker | BreakerGroup):
+            return self.stack.enter_context(tripwatch.grpc.insecure_channel(self.target, breakers))
         channel = self.stack.enter_context(grpc.insecure_channel(self.target))
-        return grpc.intercept_channel(channel, *chain)
+        return grpc.intercept_channel(channel, *(breakers or [SyncNoOp()]))
 
     def unary(self, channel: Any) -> Batch:
         echo = channel.unary_unary(ECHO)
@@ -61,6 +71,10 @@ class Sync:
         method = channel.unary_stream(REPEAT)
         return repeat(lambda: list(method(b"%d" % messages)))
 
+    def upload(self, messages: int, channel: Any) -> Batch:
+        method = channel.stream_unary(JOIN)
+        return repeat(lambda: method(iter([b"x"] * messages)))
+
 
 class Aio:
     def __init__(self, target: str, stack: ExitStack) -> None:
@@ -68,7 +82,7 @@ class Aio:
         self.run = stack.enter_context(asyncio.Runner()).get_loop().run_until_complete
 
     def connect(self, breakers: Any) -> Any:
-        no_op = [AioUnaryNoOp(), AioStreamNoOp()]
+        no_op = [AioUnaryNoOp(), AioStreamNoOp(), AioUploadNoOp()]
         chain = no_op if breakers is None else tripwatch.grpc.aio.interceptors(breakers)
         channel = grpc.aio.insecure_channel(self.target, interceptors=chain)
         self.stack.callback(lambda: self.run(channel.close()))
@@ -94,6 +108,15 @@ class Aio:
 
         return lambda times: self.run(batch(times))
 
+    def upload(self, messages: int, channel: Any) -> Batch:
+        method = channel.stream_unary(JOIN)
+
+        async def batch(times: int) -> None:
+            for _ in range(times):
+                await method(iter([b"x"] * messages))
+
+        return lambda times: self.run(batch(times))
+
 
 def rows(name: str, client: Sync | Aio) -> Iterator[tuple[object, ...]]:
     def compare(
@@ -116,12 +139,17 @@ def rows(name: str, client: Sync | Aio) -> Iterator[tuple[object, ...]]:
     yield compare("unary, with `timeout` against no deadline", client.unary, timed)
     yield compare("unary, rejected against sent", client.unary, opened)
     if isinstance(client, Sync):
+        alone = tripwatch.grpc.interceptors(plain)
+        yield compare("**unary**, `interceptors`", client.unary, alone, times=50, rounds=3 * ROUNDS)
         yield compare("unary future", client.future, plain, times=10)
     yield compare("stream of 1", partial(client.stream, 1), plain, times=10)
     yield compare("stream of 1, with `timeout`", partial(client.stream, 1), timed, times=10)
     for messages, times in (20, 3), (200, 1):
         work = partial(client.stream, messages)
         yield compare(f"stream of {messages}, each message", work, plain, times, messages)
+    upload = partial(client.upload, 100)
+    yield compare("upload of 100, each message", upload, plain, 1, 100)
+    yield compare("upload of 100, each message, with `timeout`", upload, timed, 1, 100)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import grpc
 
-ECHO, REPEAT = "/bench.Echo/Echo", "/bench.Echo/Repeat"
+ECHO, REPEAT, JOIN = "/bench.Echo/Echo", "/bench.Echo/Repeat", "/bench.Echo/Join"
 
 
 @contextmanager
@@ -26,6 +26,7 @@ def main() -> None:
     methods = {
         "Echo": grpc.unary_unary_rpc_method_handler(lambda request, _: request),
         "Repeat": grpc.unary_stream_rpc_method_handler(lambda times, _: iter([b"x"] * int(times))),
+        "Join": grpc.stream_unary_rpc_method_handler(lambda requests, _: b"".join(requests)),
     }
     handler = grpc.method_handlers_generic_handler("bench.Echo", methods)
     server = grpc.server(ThreadPoolExecutor(2), [handler])

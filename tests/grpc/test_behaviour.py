@@ -189,6 +189,22 @@ async def test_a_stream_that_timed_out_keeps_saying_so(form, open_channel, make_
     assert (call.done(), call.cancelled()) == (True, False)
 
 
+@forms(lambda form: form.shape == "unary_stream" and form.is_aio)
+async def test_a_first_message_that_races_the_timeout_never_cancels_the_caller(
+    form, open_channel, make_breaker, monkeypatch
+):
+    loop, actions = asyncio.get_running_loop(), []
+    call_later = loop.call_later
+    monkeypatch.setattr(
+        loop, "call_later", lambda *timer: actions.append(timer[1]) or call_later(*timer)
+    )
+    watch = open_channel(make_breaker(timeout=60)).unary_stream(
+        "/test.Shop/unary_stream", response_deserializer=lambda message: actions[0]() or message
+    )
+    with pytest.raises((grpc.RpcError, asyncio.CancelledError), match="no first message"):
+        await form.finish(watch(b"stall"), [])
+
+
 @streams
 async def test_the_breakers_timeout_does_not_cut_a_stream_short(
     form, server, open_channel, make_breaker

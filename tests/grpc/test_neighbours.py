@@ -212,8 +212,9 @@ async def test_an_instrumented_stream_that_is_dropped_is_cancelled(
     stream.itself = stream if in_a_cycle else None
     del stream
     gc.collect()
-    await until(server.calls[0].ended.is_set)
+    assert len(signals.spans) == (0 if in_a_cycle else 2)  # No span ends inside the collector.
     assert (counts(breaker), len(signals.spans), caplog.records) == ({"ignored": 1}, 2, [])
+    await until(server.calls[0].ended.is_set)
 
 
 @lazy_stream

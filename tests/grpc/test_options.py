@@ -114,6 +114,24 @@ async def test_bypass_can_be_replaced(form, open_channel, make_breaker, name):
         await form.call(channel, service="grpc.health.v1.Health")
 
 
+@unary
+async def test_a_serialiser_need_not_be_hashable(form, open_channel, make_breaker):
+    class Serialiser(list):
+        def __call__(self, request):
+            return request
+
+    breaker = make_breaker()
+    await form.call(open_channel(breaker), serialiser=Serialiser([1]))
+    assert counts(breaker) == {"success": 1}
+
+
+@unary
+async def test_stubs_of_one_method_keep_their_own_serialisers(form, open_channel, make_breaker):
+    channel = open_channel(make_breaker())
+    assert await form.attempt(channel, "succeed") is StatusCode.OK
+    assert await form.attempt(channel, "", serialiser=lambda _: b"decline") is StatusCode.NOT_FOUND
+
+
 def retry_info(seconds):
     status = Status()
     status.details.add().Pack(RetryInfo(retry_delay={"seconds": seconds}))

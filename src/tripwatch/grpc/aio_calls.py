@@ -175,6 +175,8 @@ class ResponseStream(_StandIn):
         except BaseException as error:
             self._interrupted(rpc, error)
             raise
+        if self._rpc is not rpc:  # It came as we gave up, and the next read would look cancelled.
+            raise self._rpc.error
         if message is not aio.EOF:
             self._attempt.delivered()
         return message

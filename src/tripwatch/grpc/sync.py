@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
-from types import SimpleNamespace
 from typing import Any, Unpack
 
 import grpc
@@ -10,10 +9,11 @@ import grpc
 from tripwatch.breaker.errors import RejectedError
 from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
 from tripwatch.grpc.errors import CircuitOpenRpcError, ConcurrencyLimitRpcError, recast
+from tripwatch.grpc.inner_channel import InnerChannel
 from tripwatch.grpc.router import Breakers, Router, Rules
 from tripwatch.grpc.sync_calls import LazyStream, PendingCall, judge_finished
 from tripwatch.grpc.timers import start_timer
-from tripwatch.grpc.uploads import Requests, watched
+from tripwatch.grpc.uploads import watched
 
 
 def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
@@ -64,35 +64,10 @@ class Interceptor(
     intercept_stream_stream = _intercept(uploads=True, streams=True)
 
 
-class _CancellableUploads:
-    """The channel beneath our interceptor, which alone has no way to cancel a blocking upload."""
-
-    def __init__(self, channel: grpc.Channel) -> None:
-        self._channel = channel
-        self.unary_unary = channel.unary_unary  # Looked up for each call.
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_channel"), name)
-
-    def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
-        method = self._channel.stream_unary(*args, **kwargs)
-
-        def with_call(requests: Any, **options: Any) -> Any:
-            if not isinstance(requests, Requests) or requests.attempt.patience is None:
-                return method.with_call(requests, **options)
-            call = PendingCall(method.future(requests, **options), requests.attempt)
-            try:
-                return call.result(), call
-            finally:
-                call.cancel()  # In case the wait was interrupted.
-
-        return SimpleNamespace(with_call=with_call, future=method.future)
-
-
 def _guard(channel: grpc.Channel, router: Router, outer: Iterable[Any] | None) -> grpc.Channel:
     ours = Interceptor(router, cancels_uploads=True)
-    beneath: Any = _CancellableUploads(channel)
-    return grpc.intercept_channel(beneath, *(outer or ()), ours)
+    inner: Any = InnerChannel(channel)
+    return grpc.intercept_channel(inner, *(outer or ()), ours)
 
 
 def interceptors(breakers: Breakers, **rules: Unpack[Rules]) -> list[Interceptor]:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import grpc
 
+from tripwatch._collector import is_finalising
 from tripwatch.grpc.attempt import Attempt
 from tripwatch.grpc.errors import TimeoutRpcError
 
@@ -171,6 +172,10 @@ class LazyStream(_StandIn):
 
 def _close(stream: Any, attempt: Attempt, context: Context) -> None:
     attempt.cancelled()
-    if hasattr(stream, "close"):
-        with suppress(RuntimeError):  # A thread is still reading it.
+    if is_finalising():  # Closing ends a span, under locks that the interrupted code may hold.
+        attempt.call.gate.outbox.postpone(_close, stream, attempt, context)
+    elif hasattr(stream, "close"):
+        try:
             context.run(stream.close)
+        except Exception as fault:
+            attempt.call.gate.faults("closing a gRPC stream", fault)

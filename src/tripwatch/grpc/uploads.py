@@ -1,7 +1,6 @@
 """Request streams, with their faults and their pauses laid at the client's door."""
 
 from collections.abc import AsyncIterable
-from types import TracebackType
 from typing import Any, Self
 
 from tripwatch.grpc.attempt import Attempt
@@ -23,12 +22,7 @@ class _Producer:
         if not self.attempt.streams:  # There, it is reading that shows the caller to be waiting.
             self.attempt.stop_waiting()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None or isinstance(error, StopIteration | StopAsyncIteration):
             if not self.attempt.streams:
                 self.attempt.wait_for_server()
