@@ -1,7 +1,7 @@
 import pytest
 from opentelemetry.trace import StatusCode, get_current_span
 
-from tests.support import boom
+from tests.support import boom, run_python
 from tripwatch import BreakerGroup, Telemetry, fallback
 from tripwatch.fallbacks import Default, LastGood, names
 from tripwatch.testing import CapturedTelemetry
@@ -48,6 +48,26 @@ def test_the_counter_starts_at_zero(make_breaker, signals):
         ("passed", 0),
         ("failed", 0),
     }
+
+
+def test_the_zeros_outlast_a_meter_provider_that_is_set_later():
+    run_python("""
+        from opentelemetry import metrics
+        from tripwatch import CircuitBreaker, fallback
+        from tripwatch.fallbacks import Default
+        from tripwatch.testing import CapturedTelemetry
+
+        early = fallback(Default(1))(CircuitBreaker("early")(int))
+        app = CapturedTelemetry()
+        metrics.set_meter_provider(app.meter_provider)
+        late = fallback(Default(1))(CircuitBreaker("late")(int))
+        points = app.metrics["circuit_breaker.fallbacks"].data.data_points
+        assert [point.value for point in points] == [0] * 6
+        for guarded in (early, late):
+            guarded.circuit_breaker.force_open()
+            guarded()
+        assert app.value("fallbacks", name="early") == app.value("fallbacks", name="late") == 1
+    """)
 
 
 def test_a_handler_that_breaks_is_an_error_without_its_message(make_breaker, signals):

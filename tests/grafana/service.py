@@ -52,7 +52,7 @@ refund = fallback(Defer(queue, name="refund"))(breakers["payments"](lambda: "ref
 
 
 def warm_up():
-    """The histogram's series, and here the fallbacks', begin with a call that rate() misses."""
+    """The histogram's series begin with a call that rate() misses."""
     call("catalog", 1, seconds=0.02)
     call("payments", 1, TimeoutError(), 0.02)
     trip("payments", failures=7)

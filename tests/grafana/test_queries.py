@@ -72,8 +72,8 @@ def scenario(tmp_path_factory):
         else:
             prometheus = stack.enter_context(live.prometheus(folder, job, list(targets)))
 
-        def sample_times(metric):
-            result = prometheus.query(f'{metric}{{job="{job}"}}[{SPAN}s]')
+        def sample_times(metric, labels=""):
+            result = prometheus.query(f'{metric}{{job="{job}",{labels}}}[{SPAN}s]')
             return {s["metric"]["instance"]: [at for at, _ in s["values"]] for s in result}
 
         def take(step_name):
@@ -88,8 +88,10 @@ def scenario(tmp_path_factory):
             return trips
 
         def settled():
-            # The fallback counter's series are the youngest, so they are stretched most.
-            times = sample_times("circuit_breaker_fallbacks_total").values()
+            # The histogram's series are the youngest, so they are stretched most.
+            times = sample_times(
+                "circuit_breaker_call_duration_seconds_count", 'circuit_breaker_name="payments"'
+            ).values()
             assert len(times) == 2
             end = min(each[-1] for each in times)
             for each in ([at for at in each if at <= end] for each in times):
@@ -189,7 +191,11 @@ EXPECTED = {
     ("Instances not closed", "B"): {"": 2},
     ("Share admitted", "A"): {"ramping": approx(0.05 + 0.95 / 2)},
     ("Shadow rejections", "A"): {"trial": rate(20)},
-    ("Fallbacks", "A"): {"Default answered": rate(118), "Defer answered": rate(18)},
+    ("Fallbacks", "A"): {
+        "Default answered": rate(120),
+        "Defer answered": rate(20),
+        **dict.fromkeys(("Default passed", "Default failed", "Defer passed", "Defer failed"), 0),
+    },
     ("Queue depth", "A"): {"refunds waiting": 20, "refunds set_aside": 0},
     ("Queue age", "A"): {"refunds": 45},
 }

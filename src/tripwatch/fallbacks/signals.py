@@ -12,6 +12,7 @@ from opentelemetry.trace import Link, Span, StatusCode, get_current_span, set_sp
 from tripwatch._collector import is_finalising
 from tripwatch.breaker.gate import Gate
 from tripwatch.fallbacks import names
+from tripwatch.fallbacks.uses import Uses
 from tripwatch.telemetry.config import Fields, Telemetry
 from tripwatch.telemetry.faults import FaultLog
 from tripwatch.telemetry.names import ERROR_TYPE, NAME
@@ -46,13 +47,8 @@ class Voice:
         if self._outlets is None:
             return
         try:
-            meters = self._outlets.meters
-            if names.FALLBACKS not in meters.extras:
-                meters.extras[names.FALLBACKS] = meters.meter.create_counter(
-                    names.FALLBACKS, "{call}", "Calls given to a fallback handler, by outcome"
-                )
             labels = {**self._labels, names.HANDLER: handler, names.OUTCOME: outcome}
-            meters.extras[names.FALLBACKS].add(times, labels)
+            Uses.add(self._outlets.meters, labels, times)
         except Exception as fault:
             self.faults("the fallback counter", fault)
 
