@@ -80,17 +80,17 @@ class Attempt:
 
     def wait_for_server(self) -> None:
         """A stream's first read began, or an upload handed over a request or its end."""
-        self.stop_waiting()
+        self._began_waiting = monotonic()
         self._waiting_since = self.call.started if self.streams else self.call.gate.clock()
-        if self.patience is not None and self.is_unsettled:
-            self._stop_timer = self._start_timer(self.patience, self._expire)
+        if self.patience is not None and self._stop_timer is None:
+            self._arm(self.patience)
 
     def stop_waiting(self) -> None:
         self._waiting_since = None
-        self._disarm()
 
     def delivered(self) -> None:
         self.stop_waiting()
+        self._disarm()
         self._context.copy().run(self.call.delivered)
 
     def on_expiry(self, give_up: Callable[[], object]) -> None:
@@ -98,6 +98,17 @@ class Attempt:
         self._give_up = give_up
         if self.expiry:
             give_up()
+
+    def _arm(self, delay: float) -> None:
+        if self.is_unsettled:
+            action = self._expire if self.streams else self._check_progress
+            self._stop_timer = self._start_timer(delay, action)
+
+    def _check_progress(self) -> None:
+        """An upload's timer is put back when it fires, which is cheaper than at each request."""
+        waited = 0.0 if self._waiting_since is None else monotonic() - self._began_waiting
+        left = (self.patience or 0.0) - waited
+        return self._arm(left) if left > 0 else self._expire()
 
     def _expire(self) -> None:
         missing = "first message" if self.streams else "progress or response"
