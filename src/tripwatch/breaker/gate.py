@@ -88,11 +88,8 @@ class Gate:
             clock = self.clock
             call.state, call.started = CLOSED, clock()
             self.in_flight.add(call)
-        elif error := self._decide(call, on_worker):
-            try:
-                raise error
-            finally:
-                del error  # Or the error, its traceback and this frame would form a cycle.
+        elif refusal := self._decide(call, on_worker):
+            raise refusal.pop()  # A name for it would tie the error and this frame in a cycle.
         try:
             if self.reporter is not None:
                 self.reporter.call_started(call)
@@ -113,7 +110,7 @@ class Gate:
         with self.lock:
             self.machine.restart(call, self.clock())
 
-    def _decide(self, call: Call, on_worker: bool) -> RejectedError | None:
+    def _decide(self, call: Call, on_worker: bool) -> list[RejectedError] | None:
         machine, settings, clock, lock = self.machine, self.settings, self.clock, self.lock
         call.phase = None
         error: RejectedError | None = None
@@ -147,7 +144,7 @@ class Gate:
             self.reporter.call_rejected(call, phase, error)
         if self.outbox.pending:
             self.outbox.deliver()
-        return error
+        return [error]
 
     def _forget_returned_probes(self, phase: HalfOpen, workers: Workers) -> None:
         for probe in list(phase.outage.probes):

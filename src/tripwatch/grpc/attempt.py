@@ -3,6 +3,7 @@
 from asyncio import CancelledError
 from collections.abc import Callable, Collection
 from contextvars import copy_context
+from os import getpid
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -63,6 +64,7 @@ class Attempt:
         # gRPC's callbacks run with some other call's context variables.
         self._context = copy_context()
         self._began = monotonic()  # gRPC's deadlines know nothing of the breaker's clock.
+        self._process = getpid()
         self._asked = self.details = details
         gate = breaker._gate
         self.judges_response = gate.settings.failure_if is not None and not streams
@@ -75,6 +77,11 @@ class Attempt:
         self.call = call = gate.admit(attributes)  # Last, so nothing can leave it unsettled.
         # Only while the caller waits for the server can giving up mean a hang.
         self._waiting_since = None if streams else call.started
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, where touching the parent's call can crash gRPC."""
+        return self._process == getpid()
 
     # Whose turn it is
 

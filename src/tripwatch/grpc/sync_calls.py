@@ -123,7 +123,7 @@ class PendingCall(_StandIn, grpc.RpcError):
 
     def __del__(self) -> None:
         # A call that ended otherwise is left to its callback: no user's classifier may run here.
-        if self._rpc.cancel():
+        if self._attempt.is_ours and self._rpc.cancel():
             self._attempt.cancelled()
 
 
@@ -171,6 +171,8 @@ class LazyStream(_StandIn):
 
 
 def _close(stream: Any, attempt: Attempt, context: Context) -> None:
+    if not attempt.is_ours:
+        return
     attempt.cancelled()
     if is_finalising():  # Closing ends a span, under locks that the interrupted code may hold.
         attempt.call.gate.outbox.postpone(_close, stream, attempt, context)

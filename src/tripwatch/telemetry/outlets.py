@@ -89,16 +89,11 @@ class Outlets:
         if isinstance(logger, _STANDARD):
             return logger if logger.isEnabledFor(level) else None
         logger = logger.bind()
-        # Looked up on the class, since a generic bound logger answers to any name by logging.
-        is_enabled_for = getattr(type(logger), "is_enabled_for", None)
-        return logger if is_enabled_for is None or _asks(is_enabled_for, logger, level) else None
-
-
-def _asks(is_enabled_for: Any, logger: Any, level: int) -> object:
-    try:
-        return is_enabled_for(logger, level)
-    except AttributeError:  # structlog's stdlib wrapper, around a logger that has no levels.
-        return True
+        try:
+            # Asked of the class, since a generic bound logger answers to any name by logging.
+            return logger if type(logger).is_enabled_for(logger, level) else None
+        except AttributeError:  # It has no levels.
+            return logger
 
 
 def write(logger: Any, level: int, event: str, fields: Mapping[str, object]) -> None:

@@ -12,6 +12,7 @@ from opentelemetry.trace import (
     Span,
     SpanContext,
     StatusCode,
+    TraceFlags,
     get_current_span,
     set_span_in_context,
 )
@@ -96,7 +97,7 @@ class Reporter:
                 return
             context = get_current()
             parent = get_current_span(context).get_span_context()
-            if parent.is_valid and not parent.trace_flags.sampled:
+            if not parent.trace_flags & TraceFlags.SAMPLED and parent.is_valid:
                 return
             links = None
             if outage and outage.opening:
