@@ -61,6 +61,7 @@ def test_what_is_written_is_format_1_and_every_key_expires(fleet):
     client = fleet.redis.client
     lives = {key: client.pttl(key) for key in client.scan_iter()}
     fleet.order("reset")
+    fleet.settle()  # Or a member that hears it late would close again after its next trip.
     all_become(breakers, "closed")
     fail(breakers[0], 3)
     fail(breakers[1], 3)
