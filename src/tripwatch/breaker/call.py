@@ -8,6 +8,7 @@ from opentelemetry.context import Context, attach, detach, get_current
 
 from tripwatch._collector import collecting, is_finalising
 from tripwatch.breaker.classify import is_rejection, names_kind_of
+from tripwatch.breaker.contention import wait_for
 from tripwatch.core.phases import HalfOpen
 from tripwatch.core.states import FAILURE, HALF_OPEN, IGNORED, SLOW, SUCCESS, TIMEOUT, Outcome
 from tripwatch.telemetry.config import Fields
@@ -129,7 +130,8 @@ class Call(Reported):
         gate = self.gate
         machine, clock, lock = gate.machine, gate.clock, gate.lock
         try:
-            lock.acquire()  # Half the cost of `with`.
+            if not lock.acquire(False):
+                wait_for(lock)
             try:
                 gate.in_flight.remove(self)
             except KeyError:

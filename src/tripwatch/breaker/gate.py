@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from tripwatch._fork import on_fork, tell_of_forks
 from tripwatch.breaker.call import Call, running_probes, verdicts
+from tripwatch.breaker.contention import wait_for
 from tripwatch.breaker.errors import CircuitOpenError, ConcurrencyLimitError, RejectedError
 from tripwatch.breaker.outbox import Outbox
 from tripwatch.breaker.settings import Settings
@@ -115,7 +116,8 @@ class Gate:
         call.phase = None
         error: RejectedError | None = None
         try:
-            lock.acquire()  # Half the cost of `with`.
+            if not lock.acquire(False):
+                wait_for(lock)
             call.started = now = clock()
             machine.advance(now, call)
             phase = machine.phase
