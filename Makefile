@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/tripwatch demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist loadfile
+	GRPC_VERBOSITY=ERROR $(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check
