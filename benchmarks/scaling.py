@@ -26,8 +26,8 @@ def with_window(**window):
     return repeat(guarded)
 
 
-def with_calls_in_flight(count):
-    breaker = CircuitBreaker("busy", slow_after=3600, max_concurrent=10**6)
+def with_calls_in_flight(count, max_concurrent=10**6, shadow=False):
+    breaker = CircuitBreaker("busy", slow_after=3600, max_concurrent=max_concurrent, shadow=shadow)
     permits = [breaker.admit() for _ in range(count)]
     return repeat(lambda held=permits: breaker.call(work))
 
@@ -115,6 +115,9 @@ def main():
             sizes_row("window, calls", lambda size: with_window(last=size)),
             sizes_row("window, seconds", lambda size: with_window(within=size)),
             sizes_row("calls in flight", with_calls_in_flight),
+            sizes_row(
+                "the same, past a shadow limit", lambda size: with_calls_in_flight(size, 10, True)
+            ),
             beside_others_row(),
             sizes_row("breakers, all used in turn", in_turn(CircuitBreaker)),
             sizes_row("the same, with interlock-cb", in_turn(interlock.CircuitBreaker)),

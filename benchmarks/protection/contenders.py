@@ -52,6 +52,13 @@ TUNED = {
         wait_duration_in_open=5,
         permitted_calls_in_half_open=1,
     ),
-    "tuned classic": classic(failure_threshold=5, recovery_timeout=2),
+    # Not on circuitbreaker, whose half-open state admits every call.
+    "tuned classic": on_interlock(
+        failure_rate_threshold=1.0,
+        window_size=5,
+        minimum_number_of_calls=5,
+        wait_duration_in_open=2,
+        permitted_calls_in_half_open=1,
+    ),
 }
 CONTENDERS = {"tripwatch": ours(), **DEFAULTS, **TUNED}

@@ -37,7 +37,8 @@ def report(first_seed, cases):
             f"{results[label][case][0]:.0f} + {results[label][case][1]:.0f}" for label in totals
         ]
         allowed = 2 * min(totals[label] for label in DEFAULTS) + 50
-        least = min(totals, key=totals.get)
+        first, second = sorted(totals, key=totals.get)[:2]
+        least = "tie" if max(totals[second], totals["tripwatch"]) - totals[first] < 1 else first
         rows.append(
             (
                 case[0],
@@ -53,12 +54,13 @@ def report(first_seed, cases):
         rows,
     )
     means = {label: mean_harm(by_case) for label, by_case in results.items()}
+    print_table("Mean harm", list(means), [means.values()])
     best = min(DEFAULTS, key=means.get)
     print_table(
-        f"Mean harm (tripwatch: {means['tripwatch']:.1f})",
-        ("against", "mean harm", "ratio", "must reach", "goal"),
+        "Ratios",
+        ("against", "ratio", "must reach", "goal"),
         [
-            (label, means[peer], f"{means['tripwatch'] / means[peer]:.3f}", must, goal)
+            (label, f"{means['tripwatch'] / means[peer]:.3f}", must, goal)
             for label, peer, must, goal in (
                 (f"the best defaults ({best})", best, 0.3, 0.15),
                 ("Hystrix's defaults", "Hystrix", 0.6, 0.33),

@@ -62,9 +62,9 @@ def blocked_share(contender, workers, hang=30.0, seconds=1800.0):
             opened = now
         heapq.heappush(free_at, now + 0.05 + hang * sent)
     if opened is None:
-        return 1.0
+        return "never opens"
     blocked = sum(max(0, min(at + hang, seconds) - max(at, opened)) for at in hangs)
-    return blocked / (workers * (seconds - opened))
+    return f"{blocked / (workers * (seconds - opened)):.0%}"
 
 
 def report(seed):
@@ -86,7 +86,7 @@ def report(seed):
         "Worker time blocked once open, when each call hangs for 30 s (must be under 40%)",
         ("workers", *CONTENDERS),
         [
-            (workers, *(f"{blocked_share(each, workers):.0%}" for each in CONTENDERS.values()))
+            (workers, *(blocked_share(each, workers) for each in CONTENDERS.values()))
             for workers in (1, 8)
         ],
     )

@@ -154,6 +154,8 @@ def verdict(world, callers, ledger, samples):
     # The least of each half, since the exporters' queues fill while the collector is down.
     if min(blocks[5:]) > 1.05 * min(blocks[1:5]):
         wrong.append("memory grew")
+    if not events["trips"]:
+        wrong.append("nothing tripped, so the run shows nothing")
     return wrong + [key for key in ("bad forks", "faults") if events[key]]
 
 

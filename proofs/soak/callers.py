@@ -19,7 +19,7 @@ ITEM = Item(sku="a")
 OPTIONS = {
     "function": {"slow_after": 0.1, "ramp_up": 1},
     "timed_function": {"timeout": 0.1, "max_concurrent": 4},
-    "generator": {"slow_after": 0.1},
+    "generator": {"slow_after": 0.1, "max_concurrent": 2, "shadow": True},
     "grpc_stream": {"timeout": 0.15},
     "coroutine": {"timeout": 0.1, "max_concurrent": 3},
     "impatient_task": {},

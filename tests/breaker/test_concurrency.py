@@ -127,3 +127,27 @@ def test_a_forked_child_has_none_of_the_parents_locks_places_or_calls():
             leave.set()
             assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+def test_ctrl_c_while_waiting_for_the_lock_stays_ctrl_c_and_frees_the_place(
+    make_ready, monkeypatch
+):
+    breaker, held, interrupted = make_ready(), threading.Event(), threading.Event()
+
+    def hold_the_lock():
+        with breaker._gate.lock:
+            held.set()
+            interrupted.wait(20)
+
+    def interrupt(seconds):
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    permit = breaker.admit()
+    threading.Thread(target=hold_the_lock).start()
+    held.wait()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tripwatch.breaker.contention.sleep", interrupt)
+        permit.succeed()
+    on_threads(1, lambda: breaker.call(int))
+    assert (breaker.state, breaker.snapshot().active) == ("closed", 0)

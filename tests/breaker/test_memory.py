@@ -86,3 +86,15 @@ def test_a_default_breaker_takes_at_most_four_kibibytes():
     finally:
         tracemalloc.stop()
     assert size / len(kept) <= 4096
+
+
+def test_an_open_shadow_breaker_keeps_no_finished_call(make_breaker, no_collector):
+    breaker = make_breaker(shadow=True, max_concurrent=5)
+    fail(breaker, 3)
+
+    def work(): ...
+
+    seen = weakref.ref(work)
+    breaker.call(work)
+    del work
+    assert seen() is None

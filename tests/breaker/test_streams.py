@@ -4,6 +4,7 @@ import threading
 from contextvars import ContextVar
 
 import pytest
+import structlog
 from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.trace import get_current_span
 
@@ -237,11 +238,13 @@ def test_a_generator_finalised_by_the_collector_changes_no_context_variable(make
     cycle.append(cycle)
     next(cycle[0])
     del cycle
-    gc.collect()
+    with structlog.contextvars.bound_contextvars(user="a bystander"):
+        gc.collect()
     # Nor may it log, since it could have interrupted the logger.
     assert (seen, signals.logs) == ([get_current_span()], [])
     assert counts(rows.circuit_breaker) == {"ignored": 1}
     assert (touched.get(), len(call_spans(signals)), len(call_logs(signals))) == (False, 1, 1)
+    assert "user" not in call_logs(signals)[0]
 
 
 def test_a_stream_with_a_slow_first_item_is_slow_even_if_left_early(make_breaker, clock):

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 
 import pytest
@@ -151,6 +152,7 @@ def test_forms_that_cannot_honour_a_timeout_say_so(make_breaker):
         breaker.guard().__enter__,
         lambda: breaker(rows),
         lambda: breaker.call(rows),
+        lambda: breaker.call(Future),
         lambda: next(decorated_earlier()),
     ):
         with pytest.raises(TypeError, match="timeout=1, which .* cannot honour"):  # noqa: RUF043

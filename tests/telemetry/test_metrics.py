@@ -1,4 +1,5 @@
 import gc
+import threading
 import time
 from contextlib import suppress
 
@@ -133,3 +134,19 @@ def test_a_listener_may_flush_the_metrics_whose_collection_woke_it(make_breaker,
     clock.advance(10)
     assert signals.metrics
     eventually(lambda: len(flushed) >= 2)
+
+
+def test_many_stuck_listeners_do_not_make_a_collection_time_out(make_breaker, signals, clock):
+    release = threading.Event()
+    kept = [
+        make_breaker(on_state_change=lambda change: change.new == "open" or release.wait())
+        for _ in range(30)
+    ]
+    for breaker in kept:
+        fail(breaker, 3)
+    clock.advance(10)
+    try:
+        assert signals.value("status", name="test", state="half_open") == 30
+    finally:
+        release.set()
+        eventually(lambda: not any(each._gate.outbox.pending for each in kept))

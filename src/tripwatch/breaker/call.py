@@ -136,6 +136,8 @@ class Call(Reported):
                 gate.in_flight.remove(self)
             except KeyError:
                 return
+            if gate.spared:
+                gate.spared.discard(self)
             now = clock()
             if gate.settings.slow_after and machine.is_slow(self, now):
                 was_left_early = outcome is IGNORED and self.first_item_after is not None
@@ -149,6 +151,10 @@ class Call(Reported):
                     gate.pace.succeeded(now, now - self.started)
             else:
                 self._count_setback(outcome, now, error_type, pushback)
+        except BaseException:  # Ctrl-C must not leave a place taken.
+            gate.in_flight.discard(self)
+            machine.released(self)
+            raise
         finally:
             lock.release()
         if (hear := verdicts.get()) is not None:

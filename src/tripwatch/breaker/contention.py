@@ -10,8 +10,13 @@ from time import sleep
 
 
 def wait_for(lock: RLock) -> None:
-    for _ in range(20):
-        sleep(0)  # Lets the holder, who was only switched out, finish.
-        if lock.acquire(False):
-            return
-    lock.acquire()
+    """Holds the lock afterwards even if it raises, since the caller's `finally` releases it."""
+    try:
+        for _ in range(20):
+            sleep(0)  # Lets the holder, who was only switched out, finish.
+            if lock.acquire(False):
+                return
+        lock.acquire()
+    except BaseException:
+        lock.acquire()
+        raise

@@ -19,6 +19,7 @@ from tripwatch.telemetry.reporter import function_name
 Function = Callable[..., Any]
 
 _FUTURES = (asyncio.Future, concurrent.futures.Future)
+_SYNC_GENERATOR = "a sync generator", "an async generator"
 _finished_kinds: set[type] = set()
 
 
@@ -95,14 +96,13 @@ def _follow(call: Call, fn: Function, result: Any) -> Any:
             "use `await breaker.acall(...)`, or make it `async def`"
         )
     if isinstance(result, _FUTURES):
+        _refuse_if_timed(permit, "a returned future", "a function that waits for it")
         result.add_done_callback(partial(_judge_future, permit))
         return result
     if isinstance(result, AsyncGeneratorType):
         return guard_async_generator(lambda: (permit, result))()
     if is_kind(inspect.unwrap(fn), inspect.isgeneratorfunction):
-        if call.gate.settings.timeout is not None:
-            permit.ignore()
-            _refuse_timed_generator(call.gate)
+        _refuse_if_timed(permit, *_SYNC_GENERATOR)
         return guard_generator(lambda: (permit, result))()
     call.returned(result)  # A plain function did its work, and hands the rows over lazily.
     return result
@@ -121,15 +121,19 @@ def is_kind(fn: object, test: Callable[[object], bool]) -> bool:
     return test(fn) or test(type(fn).__call__)
 
 
-def _refuse_timed_generator(gate: Gate) -> None:
-    refuse_timeout(gate, "a sync generator", "an async generator")
+def _refuse_if_timed(permit: Permit, form: str, instead: str) -> None:
+    try:
+        refuse_timeout(permit._call.gate, form, instead)
+    except TypeError:
+        permit.ignore()
+        raise
 
 
 def decorate(gate: Gate, fn: Function) -> Function:
     def begin(*args: Any, **kwargs: Any) -> tuple[Permit, Any]:
         generator = fn(*args, **kwargs)
         if isinstance(generator, GeneratorType):
-            _refuse_timed_generator(gate)
+            refuse_timeout(gate, *_SYNC_GENERATOR)
         return Permit(gate.admit(fn)), generator
 
     async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
@@ -139,7 +143,7 @@ def decorate(gate: Gate, fn: Function) -> Function:
         return run(gate, fn, args, kwargs)
 
     if is_kind(fn, inspect.isgeneratorfunction):
-        _refuse_timed_generator(gate)
+        refuse_timeout(gate, *_SYNC_GENERATOR)
         return wraps(fn)(guard_generator(begin))
     if is_kind(fn, inspect.isasyncgenfunction):
         return wraps(fn)(guard_async_generator(begin))

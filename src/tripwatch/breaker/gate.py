@@ -28,8 +28,6 @@ from tripwatch.telemetry.roster import Roster
 
 DEFAULT_WORKERS = 64
 
-_NONE: frozenset[Call] = frozenset()
-
 
 class Gate:
     """A machine with its lock, clock and totals. Adapters call `admit` and settle the `Call`."""
@@ -64,7 +62,7 @@ class Gate:
         self.lock = threading.RLock()
         self.in_flight: set[Call] = set()
         self.workers: Workers | None = None
-        self.spared: frozenset[Call] = _NONE
+        self.spared: set[Call] | None = None
         """Calls in flight that only shadow mode let in. They hold no `max_concurrent` place."""
         self.tally, self.pace = Tally(), Pace()
         outlets = None if telemetry is None else Outlets(telemetry)
@@ -161,8 +159,8 @@ class Gate:
         self.in_flight.add(call)
         if spared is not None:
             self.tally.shadow_rejections += 1
-            if self.settings.max_concurrent:
-                self.spared |= {call}
+            self.spared = self.spared or set()
+            self.spared.add(call)
             call.notes = {
                 **(call.notes or {}),
                 names.WOULD_REJECT: True,
@@ -175,9 +173,7 @@ class Gate:
 
     def _over_limit(self, on_worker: bool) -> ConcurrencyLimitError | None:
         limit = self.settings.max_concurrent
-        if self.spared:
-            self.spared &= self.in_flight
-        if limit and self._active() - len(self.spared) >= limit:
+        if limit and self._active() - len(self.spared or ()) >= limit:
             return ConcurrencyLimitError(self.name, limit)
         if on_worker and self.workers and len(self.workers.busy) >= self._worker_limit():
             return ConcurrencyLimitError(self.name, self._worker_limit())
@@ -231,7 +227,7 @@ class Gate:
         """The child keeps the circuit's state, but none of the parent's calls or totals."""
         self.lock = threading.RLock()
         self.in_flight.clear()
-        self.workers = None
+        self.workers = self.spared = None
         self.machine.forget_calls()
         self.tally.clear()
         self.outbox.after_fork()

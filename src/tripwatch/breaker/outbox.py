@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 
 from opentelemetry.context import get_current
@@ -16,7 +16,24 @@ from tripwatch.core.tally import Tally
 from tripwatch.telemetry.faults import FaultLog
 from tripwatch.telemetry.reporter import Reporter
 
-LISTENER_PATIENCE = 0.5
+
+class _Patience:
+    """Collections wait for listeners a tenth of the time at most, however many breakers ask."""
+
+    MOST = 0.5
+
+    def __init__(self) -> None:
+        self._left, self._since = self.MOST, time.monotonic()
+
+    def wait_for(self, courier: threading.Thread) -> None:
+        began = time.monotonic()
+        left = min(self.MOST, self._left + (began - self._since) / 10)
+        courier.join(left)
+        self._since = time.monotonic()
+        self._left = max(0.0, left - (self._since - began))
+
+
+_patience = _Patience()
 
 
 class Outbox:
@@ -48,7 +65,9 @@ class Outbox:
         self.postpone(self.faults, "the trip rule's predicate", fault)
 
     def postpone(self, report: Callable[..., None], *arguments: object) -> None:
-        self.pending.append(partial(copy_context().run, report, *arguments))
+        # The collector runs amid some other request, whose log context is not ours.
+        context = Context() if is_finalising() else copy_context()
+        self.pending.append(partial(context.run, report, *arguments))
 
     def deliver_from_collection(self) -> None:
         """The SDK holds its lock, which a listener that flushes metrics would wait on for ever."""
@@ -58,7 +77,7 @@ class Outbox:
             with suppress(RuntimeError):  # No thread can start while the interpreter exits.
                 courier = threading.Thread(target=self.deliver, name="tripwatch", daemon=True)
                 courier.start()
-                courier.join(LISTENER_PATIENCE)
+                _patience.wait_for(courier)
 
     def deliver(self) -> None:
         if self.pending and is_finalising():

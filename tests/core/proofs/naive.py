@@ -90,7 +90,7 @@ class Call:
     probe_of: int | None
     """The outage, while it is an unanswered probe."""
     spared: bool
-    """Let in under a `max_concurrent` only by shadow mode, so it holds none of those places."""
+    """Let in only by shadow mode, so it holds no `max_concurrent` place."""
     has_place: bool = True
     first_item: float | None = None
 
@@ -186,7 +186,7 @@ class NaiveBreaker:
         if counts:
             self.events.append(Event(self.clock(), "admission"))
         probe_of = self.outage if counts and self.state == "half_open" else None
-        spared = bool(refused and self.options.max_concurrent)
+        spared = bool(refused)
         self.active.append(Call(self.clock(), self.spell if counts else None, probe_of, spared))
         return self.active[-1]
 
