@@ -57,17 +57,19 @@ class Call(Reported):
             detach(token)
 
     def returned(self, result: object, attributes: Fields | None = None) -> None:
-        failure_if = self.gate.settings.failure_if
-        if failure_if is None:
-            return self.settle(SUCCESS, None, None, attributes)
         outcome = IGNORED
         try:
-            outcome = FAILURE if failure_if(result) else SUCCESS
-        except Exception as fault:
-            self.gate.faults("failure_if", fault)
+            outcome = self.judge_result(result)
         finally:
             self.settle(outcome, "failure_if" if outcome is FAILURE else None, None, attributes)
-        return None
+
+    def judge_result(self, result: object) -> Outcome:
+        failure_if = self.gate.settings.failure_if
+        try:
+            return FAILURE if failure_if is not None and failure_if(result) else SUCCESS
+        except Exception as fault:
+            self.gate.faults("failure_if", fault)
+            return IGNORED
 
     def raised(self, error: BaseException, attributes: Fields | None = None) -> None:
         outcome = IGNORED

@@ -57,3 +57,13 @@ class CallTimeoutError(TimeoutError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.timeout), vars(self)
+
+
+def recast(
+    error: RejectedError,
+    is_open: type[CircuitOpenError],
+    is_full: type[ConcurrencyLimitError],
+) -> RejectedError:
+    """The same rejection, as one of a client library's two classes."""
+    kind = is_open if isinstance(error, CircuitOpenError) else is_full
+    return kind(*error.__reduce__()[1])

@@ -4,7 +4,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from typing import Unpack
+from typing import TypeAlias, Unpack
 
 from tripwatch._fork import tell_of_forks
 from tripwatch.breaker.circuit import CircuitBreaker
@@ -94,3 +94,14 @@ class BreakerGroup:
 
     def __repr__(self) -> str:
         return f"<BreakerGroup {self.name!r} of {len(self)}>"
+
+
+Breakers: TypeAlias = CircuitBreaker | BreakerGroup
+"""What a client adapter takes."""
+
+
+def check_breakers(breakers: object) -> None:
+    if not isinstance(breakers, Breakers):
+        raise TypeError(
+            f"breakers is a {type(breakers).__name__}; give a CircuitBreaker or a BreakerGroup"
+        )

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from opentelemetry.context import attach, detach
-from opentelemetry.trace import Link, Span, StatusCode, get_current_span, set_span_in_context
+from opentelemetry.trace import Link, Span, StatusCode, set_span_in_context
 
 from tripwatch._collector import is_finalising
 from tripwatch.breaker.gate import Gate
@@ -17,7 +17,7 @@ from tripwatch.telemetry.config import Fields, Telemetry
 from tripwatch.telemetry.faults import FaultLog
 from tripwatch.telemetry.names import ERROR_TYPE, NAME
 from tripwatch.telemetry.outlets import Outlets, write
-from tripwatch.telemetry.reporter import trace_ids
+from tripwatch.telemetry.reporter import is_unsampled, trace_ids
 
 
 @cache
@@ -91,8 +91,7 @@ class Voice:
         try:
             if self._outlets is None or (tracer := self._outlets.find_tracer()) is None:
                 return None
-            parent = get_current_span().get_span_context()
-            if parent.is_valid and not parent.trace_flags.sampled:
+            if is_unsampled():
                 return None
             name = f"{event} {self._fields[NAME]}" if self._fields else event
             return tracer.start_span(name, attributes=self._fields, links=links)

@@ -6,11 +6,12 @@ from typing import Any, Unpack
 
 import grpc
 
-from tripwatch.breaker.errors import RejectedError
+from tripwatch.breaker.errors import RejectedError, recast
+from tripwatch.breaker.group import Breakers
 from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse, timed_out
 from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
-from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError, recast
-from tripwatch.grpc.router import Breakers, Router, Rules
+from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError
+from tripwatch.grpc.router import Router, Rules
 from tripwatch.grpc.uploads import watched
 
 __all__ = ["insecure_channel", "interceptors", "secure_channel"]

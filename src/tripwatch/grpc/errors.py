@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self
 
 import grpc
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
 
-from tripwatch.breaker.errors import CircuitOpenError, ConcurrencyLimitError, RejectedError
+from tripwatch.breaker.errors import CircuitOpenError, ConcurrencyLimitError
 from tripwatch.grpc.retry_info import status_trailer
-
-E = TypeVar("E", bound=RejectedError)
 
 
 class _Trailer(NamedTuple):
@@ -108,11 +106,3 @@ class CircuitOpenAioRpcError(CircuitOpenError, _AioStatus):
 
 class ConcurrencyLimitAioRpcError(ConcurrencyLimitError, _AioStatus):
     _status = StatusCode.RESOURCE_EXHAUSTED
-
-
-def recast(
-    error: RejectedError, is_open: Callable[..., E], is_full: Callable[..., E]
-) -> RejectedError:
-    """The same rejection, as one of the two classes given."""
-    kind = is_open if isinstance(error, CircuitOpenError) else is_full
-    return kind(*error.__reduce__()[1])

@@ -6,8 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import grpc
 
-from tripwatch.breaker.circuit import CircuitBreaker
-from tripwatch.breaker.group import BreakerGroup
+from tripwatch.breaker.group import BreakerGroup, Breakers, check_breakers
 from tripwatch.core import checks
 from tripwatch.grpc.attempt import Attempt, StartTimer, copy_details
 from tripwatch.telemetry.config import Fields
@@ -20,7 +19,6 @@ DEFAULT_BYPASS = frozenset(
     }
 )
 
-Breakers: TypeAlias = CircuitBreaker | BreakerGroup
 Key: TypeAlias = Literal["service", "method"] | Callable[[grpc.aio.ClientCallDetails], Hashable]
 
 
@@ -42,10 +40,7 @@ class Route(NamedTuple):
 
 class Router:
     def __init__(self, breakers: Breakers, rules: Rules, server: Fields | None = None) -> None:
-        if not isinstance(breakers, Breakers):
-            raise TypeError(
-                f"breakers is a {type(breakers).__name__}; give a CircuitBreaker or a BreakerGroup"
-            )
+        check_breakers(breakers)
         for option in rules.keys() - Rules.__annotations__.keys():
             raise TypeError(
                 f"there is no option {option!r}; give any of {', '.join(Rules.__annotations__)}, "

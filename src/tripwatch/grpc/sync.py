@@ -6,11 +6,12 @@ from typing import Any, Unpack
 
 import grpc
 
-from tripwatch.breaker.errors import RejectedError
+from tripwatch.breaker.errors import RejectedError, recast
+from tripwatch.breaker.group import Breakers
 from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
-from tripwatch.grpc.errors import CircuitOpenRpcError, ConcurrencyLimitRpcError, recast
+from tripwatch.grpc.errors import CircuitOpenRpcError, ConcurrencyLimitRpcError
 from tripwatch.grpc.inner_channel import InnerChannel
-from tripwatch.grpc.router import Breakers, Router, Rules
+from tripwatch.grpc.router import Router, Rules
 from tripwatch.grpc.sync_calls import LazyStream, PendingCall, judge_finished
 from tripwatch.grpc.timers import start_timer
 from tripwatch.grpc.uploads import watched

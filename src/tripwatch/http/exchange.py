@@ -12,19 +12,17 @@ from contextvars import copy_context
 from time import monotonic
 from traceback import walk_tb
 from types import TracebackType
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 from tripwatch.breaker import errors
 from tripwatch.breaker.call import Call
 from tripwatch.breaker.circuit import CircuitBreaker
-from tripwatch.breaker.group import BreakerGroup
+from tripwatch.breaker.group import BreakerGroup, Breakers, check_breakers
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT, Outcome
 from tripwatch.core.statuses import is_http_failure
 from tripwatch.http.retry_after import retry_after
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.faults import error_type_of
-
-Breakers: TypeAlias = CircuitBreaker | BreakerGroup
 
 FAILURE_STATUSES = frozenset(filter(is_http_failure, range(100, 1000)))
 LATE_BODY = "the body did not come within the breaker's timeout"
@@ -76,10 +74,7 @@ class Circuits:
     def __init__(
         self, client: Client, breakers: Breakers, failure_statuses: Collection[int]
     ) -> None:
-        if not isinstance(breakers, Breakers):
-            raise TypeError(
-                f"breakers is a {type(breakers).__name__}; give a CircuitBreaker or a BreakerGroup"
-            )
+        check_breakers(breakers)
         if not isinstance(failure_statuses, Collection) or not all(
             isinstance(status, int) and 100 <= status < 1000 for status in failure_statuses
         ):
@@ -108,9 +103,9 @@ class Circuits:
             raise self._in_clients_terms(rejection, request, host, port) from None
 
     def _in_clients_terms(self, rejection: Any, request: object, host: str, port: int) -> Any:
-        is_open = isinstance(rejection, errors.CircuitOpenError)
-        kind = self.client.circuit_open if is_open else self.client.concurrency_limit
-        error: Any = kind(*rejection.__reduce__()[1])
+        error: Any = errors.recast(
+            rejection, self.client.circuit_open, self.client.concurrency_limit
+        )
         error.request, error.host, error.port = request, host, port
         return error
 
@@ -178,7 +173,7 @@ class Exchange:
         self._status = {"http.response.status_code": status}
         if status in self._circuits.failure_statuses:
             call.settle(FAILURE, str(status), None, self._status, retry_after(headers))
-        elif (outcome := self._ask_failure_if(response)) is not SUCCESS:
+        elif (outcome := call.judge_result(response)) is not SUCCESS:
             error_type = "failure_if" if outcome is FAILURE else None
             call.settle(outcome, error_type, None, self._status, retry_after(headers))
         elif complete or status == 101:  # After an upgrade, what follows is not HTTP.
@@ -187,15 +182,6 @@ class Exchange:
             call.delivered()
             return True
         return False
-
-    def _ask_failure_if(self, response: object) -> Outcome:
-        gate = self._call.gate
-        failure_if = gate.settings.failure_if
-        try:
-            return FAILURE if failure_if is not None and failure_if(response) else SUCCESS
-        except Exception as fault:
-            gate.faults("failure_if", fault)
-            return IGNORED
 
     def broke(self, error: BaseException) -> None:
         call = self._call

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from tripwatch._extras import needs_extra
 from tripwatch.breaker import errors
+from tripwatch.breaker.group import Breakers
 from tripwatch.core.states import FAILURE, IGNORED, TIMEOUT, Outcome
 from tripwatch.http.exchange import (
     FAILURE_STATUSES,
     LATE_BODY,
-    Breakers,
     Circuits,
     Client,
     Exchange,

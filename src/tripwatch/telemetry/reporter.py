@@ -96,8 +96,7 @@ class Reporter:
             if tracer is None:
                 return
             context = get_current()
-            parent = get_current_span(context).get_span_context()
-            if not parent.trace_flags & TraceFlags.SAMPLED and parent.is_valid:
+            if is_unsampled(context):
                 return
             links = None
             if outage and outage.opening:
@@ -259,6 +258,12 @@ def function_name(function: object) -> str:
     name = getattr(function, "__qualname__", None) or type(function).__qualname__
     module = getattr(function, "__module__", None)
     return f"{module}.{name}" if module else name
+
+
+def is_unsampled(context: Context | None = None) -> bool:
+    """Whether the current span was sampled away, so that no child is worth starting."""
+    parent = get_current_span(context).get_span_context()
+    return not parent.trace_flags & TraceFlags.SAMPLED and parent.is_valid
 
 
 def trace_ids(span: Span | None) -> dict[str, str]:
