@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from tripwatch.core import machine
 from tripwatch.core.backoff import Backoff
-from tripwatch.core.machine import HUNG_PROBE_INTERVAL, News
-from tripwatch.core.phases import Change, Closed, Forced, HalfOpen, Open, Ticket
+from tripwatch.core.machine import HUNG_PROBE_INTERVAL, RemoteOrigin
+from tripwatch.core.phases import CallRecord, Closed, Forced, HalfOpen, Open, Transition
 from tripwatch.core.policy import Policy
 from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, Mode, State
 
@@ -51,7 +51,7 @@ class Scenario(NamedTuple):
 
 @dataclass
 class Caller:
-    ticket: Ticket
+    ticket: CallRecord
     counts: bool
     """Admitted since the last change, and not yet held against the circuit."""
     probing: bool
@@ -93,7 +93,7 @@ class World:
         # Callers are interchangeable, so worlds that differ only in their order are one.
         self.callers.sort(key=self._describe)
 
-    def hear(self, change: Change) -> None:
+    def hear(self, change: Transition) -> None:
         event = change.event
         require(event.old is self.state, "changes are announced in order")
         if event.reason.endswith(("probe passed", "probes passed")):
@@ -117,7 +117,7 @@ class World:
     # Calls
 
     def call(self) -> bool:
-        ticket = Ticket()
+        ticket = CallRecord()
         ticket.started, ticket.phase, ticket.first_item_after = self.now, None, None
         unwatched = self.machine.unwatched
         before = unwatched and self._circuit()
@@ -193,7 +193,7 @@ class World:
     def force(self, state: State, duration: float | None) -> None:
         self.look()
         # The fleet's orders always expire.
-        self.machine.force(self.now, state, duration, "", News() if duration else None)
+        self.machine.force(self.now, state, duration, "", RemoteOrigin() if duration else None)
 
     def reset(self) -> None:
         self.look()
@@ -204,14 +204,14 @@ class World:
     def fleet_opens(self, wait: float, standby: float) -> None:
         self.look()
         phase = self.machine.phase
-        self.machine.hold_open(self.now, wait, "down elsewhere", News(), standby)
+        self.machine.hold_open(self.now, wait, "down elsewhere", RemoteOrigin(), standby)
         stands = self.machine.phase is phase if type(phase) is Forced else self.state is OPEN
         require(stands, "news of an outage opens any circuit that is not forced")
 
     def fleet_closes(self) -> None:
         self.look()
         if isinstance(self.machine.phase, Open | HalfOpen):
-            self.machine.close(self.now, "up elsewhere", news=News(), gently=True)
+            self.machine.close(self.now, "up elsewhere", remote=RemoteOrigin(), with_ramp_up=True)
 
     def reconfigure(self, policy: Policy) -> None:
         self.look()
@@ -267,11 +267,11 @@ class World:
         rounds = backoff and min(real.failed_rounds, 1)
         return type(phase), own, policy, rounds, real.at_rest, real.unwatched is phase
 
-    def _held(self) -> list[set[Ticket]]:
+    def _held(self) -> list[set[CallRecord]]:
         phase = self.machine.phase
         return [
             set(self.machine.watched),
-            set(phase.places if type(phase) is HalfOpen else ()),
+            set(phase.probe_slots if type(phase) is HalfOpen else ()),
             set(() if isinstance(phase, Closed) else phase.outage.probes),
         ]
 

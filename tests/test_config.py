@@ -44,7 +44,7 @@ def test_a_table_overrides_the_defaults_which_override_the_code(load, clock):
     for breaker in breakers.values():
         fail(breaker, 2)
     assert [each.snapshot().retry_after for each in breakers.values()] == [60, 5]
-    assert [each._gate.settings.max_concurrent for each in breakers.values()] == [1, None]
+    assert [each._engine.settings.max_concurrent for each in breakers.values()] == [1, None]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_table_overrides_the_defaults_which_override_the_code(load, clock):
     ],
 )
 def test_each_form_means_what_the_code_would(load, line, value):
-    settings = load(f"[breakers.api]\n{line}")["api"]._gate.settings
+    settings = load(f"[breakers.api]\n{line}")["api"]._engine.settings
     assert getattr(settings, re.match(r"\w+", line)[0]) == value
 
 
@@ -174,7 +174,7 @@ def test_a_module_that_fails_as_it_is_imported_is_explained(
 
 def test_a_bad_file_makes_no_breaker(load):
     class Store:
-        def attach(self, gate):
+        def attach(self, engine):
             pytest.fail("a breaker was made")
 
     with pytest.raises(ConfigError):
@@ -184,7 +184,7 @@ def test_a_bad_file_makes_no_breaker(load):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_files_from_windows_editors_load_the_same(load, encoding):
     text = '# Café\r\n[breakers.api]\r\ntimeout = "2s"\r\n'
-    assert load(text.encode(encoding))["api"]._gate.settings.timeout == 2
+    assert load(text.encode(encoding))["api"]._engine.settings.timeout == 2
 
 
 @given(st.integers(1, 10**11))

@@ -19,7 +19,7 @@ from tripwatch.fallbacks import names as fallback_names
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.metrics import meters_for
-from tripwatch.telemetry.outlets import Outlets
+from tripwatch.telemetry.providers import Providers
 
 __all__ = ["CapturedTelemetry", "FakeClock", "capture_telemetry"]
 
@@ -131,11 +131,11 @@ def capture_telemetry() -> Iterator[CapturedTelemetry]:
     OpenTelemetry's and structlog's own globals are not touched.
     """
     captured = CapturedTelemetry()
-    outer = Outlets.stand_ins
+    outer = Providers.stand_ins
     captured._start()
-    Outlets.redirect(captured.telemetry)
+    Providers.redirect(captured.telemetry)
     try:
         yield captured
     finally:
-        Outlets.redirect(outer)
+        Providers.redirect(outer)
         captured._final_metrics = captured.metrics

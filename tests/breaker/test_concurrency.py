@@ -135,7 +135,7 @@ def test_ctrl_c_while_waiting_for_the_lock_stays_ctrl_c_and_frees_the_place(
     breaker, held, interrupted = make_ready(), threading.Event(), threading.Event()
 
     def hold_the_lock():
-        with breaker._gate.lock:
+        with breaker._engine.lock:
             held.set()
             interrupted.wait(20)
 

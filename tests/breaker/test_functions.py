@@ -35,7 +35,7 @@ def test_the_decorator_keeps_the_kind_name_and_signature(make_breaker):
 
 
 def test_no_argument_name_is_reserved(make_breaker):
-    arguments = {"fn": 1, "self": 2, "gate": 3, "func": 4}
+    arguments = {"fn": 1, "self": 2, "engine": 3, "func": 4}
     for breaker in (make_breaker(), make_breaker(timeout=60)):
         assert breaker.call(dict, **arguments) == breaker(dict)(**arguments) == arguments
 

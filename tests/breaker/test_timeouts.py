@@ -10,7 +10,7 @@ from opentelemetry.trace import get_current_span
 from tests.contract import call_spans
 from tests.support import boom, counts, eventually, run_python
 from tripwatch import CallTimeoutError, CircuitOpenError, ConcurrencyLimitError, ConsecutiveFailures
-from tripwatch.breaker.gate import DEFAULT_WORKERS
+from tripwatch.breaker.engine import DEFAULT_WORKERS
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A bare machine with a clock, driven as a breaker drives it."""
 
 from tripwatch.core.machine import Machine
-from tripwatch.core.phases import Ticket, retry_after
+from tripwatch.core.phases import CallRecord, retry_after
 from tripwatch.core.policy import Policy
 from tripwatch.core.rules import ConsecutiveFailures
 
@@ -43,7 +43,7 @@ class Rig:
         return self
 
     def ask(self):
-        ticket = Ticket()
+        ticket = CallRecord()
         ticket.started, ticket.phase, ticket.first_item_after = self.now, None, None
         self.machine.advance(self.now, ticket)
         return ticket, self.machine.admit(ticket, self.now)

@@ -4,10 +4,10 @@ import pytest
 
 from tests.core.rig import Rig
 from tripwatch import Backoff, ConsecutiveFailures, FailureCount, State, StateChange
-from tripwatch.core.machine import News
+from tripwatch.core.machine import RemoteOrigin
 from tripwatch.core.phases import admitted_share, pressure
 
-NEWS = News("a span")
+REMOTE = RemoteOrigin("a span")
 DOUBLING = Backoff(1, factor=2, limit=8, jitter=0)
 
 
@@ -93,9 +93,9 @@ def test_a_reset_while_closed_silently_forgets_counts_calls_and_the_ramp():
 @pytest.mark.parametrize(
     "tell",
     [
-        lambda rig: rig.machine.force(rig.now, State.OPEN, 5, "", NEWS),
-        lambda rig: rig.machine.close(rig.now, "recovered", news=NEWS),
-        lambda rig: rig.machine.hold_open(rig.now, 5, "down", NEWS),
+        lambda rig: rig.machine.force(rig.now, State.OPEN, 5, "", REMOTE),
+        lambda rig: rig.machine.close(rig.now, "recovered", remote=REMOTE),
+        lambda rig: rig.machine.hold_open(rig.now, 5, "down", REMOTE),
     ],
 )
 def test_news_from_the_fleet_is_marked_with_its_origin(tell):
@@ -105,7 +105,7 @@ def test_news_from_the_fleet_is_marked_with_its_origin(tell):
 
 def test_the_fleet_opens_a_closed_circuit_as_a_trip():
     rig = Rig()
-    rig.machine.hold_open(rig.now, 4, "down", NEWS)
+    rig.machine.hold_open(rig.now, 4, "down", REMOTE)
     assert rig.event == StateChange("db", "closed", "open", "down", source="fleet", wait=4)
     assert (rig.refusal(), rig.machine.phase.outage.since) == ("down", rig.now)
     assert rig.wait(4).state == "half_open"
@@ -113,7 +113,7 @@ def test_the_fleet_opens_a_closed_circuit_as_a_trip():
 
 def test_a_relapse_heard_from_the_fleet_grows_the_backoff():
     rig = Rig(open_for=DOUBLING).recovered()
-    rig.machine.hold_open(rig.now, 4, "down", NEWS)
+    rig.machine.hold_open(rig.now, 4, "down", REMOTE)
     rig.wait(4).fail()
     assert rig.event.wait == 4
 
@@ -124,7 +124,7 @@ def test_a_relapse_heard_from_the_fleet_grows_the_backoff():
 def test_the_fleet_sets_the_wait_and_a_standby_delays_the_probe(prepare, reasons):
     rig = prepare(Rig())
     rig.changes.clear()
-    rig.machine.hold_open(rig.now, 4, "down", NEWS, standby=2)
+    rig.machine.hold_open(rig.now, 4, "down", REMOTE, standby=2)
     assert [change.event.reason for change in rig.changes] == reasons
     assert rig.retry_after == 4
     assert (rig.wait(4).retry_after, rig.wait(1.5).state) == (None, "open")
@@ -133,7 +133,7 @@ def test_the_fleet_sets_the_wait_and_a_standby_delays_the_probe(prepare, reasons
 
 def test_a_forced_state_stands_against_news_of_an_outage():
     rig = forced(State.CLOSED)
-    rig.machine.hold_open(rig.now, 4, "down", NEWS)
+    rig.machine.hold_open(rig.now, 4, "down", REMOTE)
     assert rig.state == "closed"
 
 

@@ -70,7 +70,7 @@ class Fleet:
 
     def advance(self, seconds):
         for breaker in self.stores:
-            breaker._gate.clock.advance(seconds)
+            breaker._engine.clock.advance(seconds)
 
 
 def states(breakers):

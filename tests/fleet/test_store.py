@@ -74,7 +74,7 @@ def test_those_who_wait_their_turn_probe_by_themselves_once_redis_is_gone(fleet)
     fail(breakers[1], 3)
     all_become(breakers, "open")
     fleet.redis.kill()
-    eventually(lambda: not any(each._gate.machine.phase.standby for each in breakers))
+    eventually(lambda: not any(each._engine.machine.phase.standby for each in breakers))
     fleet.advance(1000)
     assert states(breakers) == ["half_open"] * 3
 
@@ -218,7 +218,7 @@ def test_members_of_a_group_come_and_go(fleet):
     group = BreakerGroup("hosts", max_size=2, store=fleet.store())
     group["first"].call(int)
     eventually(lambda: fleet.circuit("hosts/first"))
-    first = weakref.ref(group["first"]._gate)
+    first = weakref.ref(group["first"]._engine)
     for key in range(500):
         group[key].call(int)
     gc.collect()

@@ -94,9 +94,9 @@ def test_a_lease_delays_those_in_line(fleet, monkeypatch):
     eventually(lambda: fleet.record().get("outage"))
     fleet.settle()
     prober, waiting = breakers
-    prober._gate.clock.advance(1)
+    prober._engine.clock.advance(1)
     permit = prober.admit()
-    eventually(lambda: waiting._gate.machine.phase.standby > 0.1)
+    eventually(lambda: waiting._engine.machine.phase.standby > 0.1)
     permit.succeed()
     all_become(breakers, "closed")
 
@@ -104,7 +104,7 @@ def test_a_lease_delays_those_in_line(fleet, monkeypatch):
 def test_a_slow_probe_outlives_a_sick_processs_quick_failure(fleet):
     slow, sick, third = outage(fleet, "abc")
     fleet.advance(1000 + TURN)
-    with slow._gate.lock:  # Or it might hear of the other's probe before it starts its own.
+    with slow._engine.lock:  # Or it might hear of the other's probe before it starts its own.
         sick_permit, slow_permit = sick.admit(), slow.admit()
     sick_permit.fail()
     fleet.settle()
@@ -169,9 +169,9 @@ def test_only_a_process_with_sparse_calls_keeps_a_turn_that_a_sick_one_took(
 ):
     monkeypatch.setattr(link, "SPARSE_AFTER", sparse_after)
     first, sick = outage(fleet, "ab")
-    first._gate.clock.advance(1000)
+    first._engine.clock.advance(1000)
     for _ in range(2):
-        sick._gate.clock.advance(1000 + 5 * TURN)
+        sick._engine.clock.advance(1000 + 5 * TURN)
         fail(sick)
         fleet.settle()
     assert first.state == state
@@ -193,7 +193,7 @@ def test_probes_that_are_all_ignored_do_not_hold_the_others_back_for_ever(fleet,
     fleet.advance(1000)
     permit = prober.admit()
     eventually(lambda: fleet.record()["outage"]["busy"])
-    with prober._gate.lock:
+    with prober._engine.lock:
         permit.ignore()
         fleet.advance(link.LONGEST_PROBE + 1)
         permit = prober.admit()

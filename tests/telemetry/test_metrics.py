@@ -149,4 +149,4 @@ def test_many_stuck_listeners_do_not_make_a_collection_time_out(make_breaker, si
         assert signals.value("status", name="test", state="half_open") == 30
     finally:
         release.set()
-        eventually(lambda: not any(each._gate.outbox.pending for each in kept))
+        eventually(lambda: not any(each._engine.outbox.pending for each in kept))

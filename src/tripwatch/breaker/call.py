@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from opentelemetry.context import Context, attach, detach, get_current
 
-from tripwatch._collector import collecting, is_finalising
+from tripwatch._gc import collecting, is_finalising
 from tripwatch.breaker.classify import is_rejection, names_kind_of
 from tripwatch.breaker.contention import wait_for
 from tripwatch.core.phases import HalfOpen
 from tripwatch.core.states import FAILURE, HALF_OPEN, IGNORED, SLOW, SUCCESS, TIMEOUT, Outcome
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.faults import error_type_of
-from tripwatch.telemetry.reporter import Reported
+from tripwatch.telemetry.reporter import TracedCall
 
 if TYPE_CHECKING:
-    from tripwatch.breaker.gate import Gate
+    from tripwatch.breaker.engine import Engine
 
 running_probes: ContextVar[tuple["Call", ...]] = ContextVar("running_probes", default=())
 
@@ -27,12 +27,12 @@ verdicts: ContextVar[Hearer | None] = ContextVar("verdicts", default=None)
 Scope: TypeAlias = tuple[Token[tuple["Call", ...]], Token[Context] | None]
 
 
-class Call(Reported):
+class Call(TracedCall):
     """An admitted call. The first settlement wins; later ones do nothing."""
 
-    __slots__ = ("gate",)
+    __slots__ = ("engine",)
 
-    gate: "Gate"
+    engine: "Engine"
 
     def enter(self) -> Scope | None:
         """Make this the current call, while guarded code runs. Pass the result to `leave`."""
@@ -64,11 +64,11 @@ class Call(Reported):
             self.settle(outcome, "failure_if" if outcome is FAILURE else None, None, attributes)
 
     def judge_result(self, result: object) -> Outcome:
-        failure_if = self.gate.settings.failure_if
+        failure_if = self.engine.settings.failure_if
         try:
             return FAILURE if failure_if is not None and failure_if(result) else SUCCESS
         except Exception as fault:
-            self.gate.faults("failure_if", fault)
+            self.engine.faults("failure_if", fault)
             return IGNORED
 
     def raised(self, error: BaseException, attributes: Fields | None = None) -> None:
@@ -76,45 +76,45 @@ class Call(Reported):
         try:
             if isinstance(error, Exception):
                 if not self.ignores(error):
-                    outcome = FAILURE if self.gate.settings.failure_on(error) else SUCCESS
-            elif names_kind_of(self.gate.settings.ignore, error):
+                    outcome = FAILURE if self.engine.settings.failure_on(error) else SUCCESS
+            elif names_kind_of(self.engine.settings.ignore, error):
                 outcome = IGNORED
-            elif names_kind_of(self.gate.settings.failure_on, error):
+            elif names_kind_of(self.engine.settings.failure_on, error):
                 outcome = FAILURE
             # The rest is how asyncio, trio and gevent cancel.
             elif not isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
                 outcome = self.judge_cancellation()
         except Exception as fault:
-            self.gate.faults("failure_on", fault)
+            self.engine.faults("failure_on", fault)
         finally:
             error_type = None if outcome is SUCCESS else error_type_of(error)
             self.settle(outcome, error_type, error, attributes)
 
     def ignores(self, error: BaseException) -> bool:
         try:
-            return is_rejection(error) or bool(self.gate.settings.ignore(error))
+            return is_rejection(error) or bool(self.engine.settings.ignore(error))
         except Exception as fault:
-            self.gate.faults("ignore", fault)
+            self.engine.faults("ignore", fault)
             return True
 
     def judge_cancellation(self) -> Outcome:
         """Timeouts often arrive as cancellation, and then they count."""
-        gate = self.gate
+        engine = self.engine
         if self.first_item_after is not None:
             return IGNORED
-        hung = gate.pace.was_hung(self.started, gate.clock(), gate.settings.slow_after)
+        hung = engine.latency.was_hung(self.started, engine.clock(), engine.settings.slow_after)
         return TIMEOUT if hung else IGNORED
 
     def delivered(self) -> None:
         """A stream's first item came."""
-        gate = self.gate
-        with gate.lock:
-            if self.first_item_after is None and self in gate.in_flight:
-                now = gate.clock()
-                gate.machine.delivered(self, now)
-                if not gate.machine.is_slow(self, now):
-                    gate.pace.succeeded(now, now - self.started)
-        gate.outbox.deliver()
+        engine = self.engine
+        with engine.lock:
+            if self.first_item_after is None and self in engine.in_flight:
+                now = engine.clock()
+                engine.machine.delivered(self, now)
+                if not engine.machine.is_slow(self, now):
+                    engine.latency.succeeded(now, now - self.started)
+        engine.outbox.deliver()
 
     def settle(
         self,
@@ -129,58 +129,58 @@ class Call(Reported):
         `error_type` is for anything but a success. `attributes` go on the span and the log
         record. `pushback` is how many seconds the server asked to be left alone.
         """
-        gate = self.gate
-        machine, clock, lock = gate.machine, gate.clock, gate.lock
+        engine = self.engine
+        machine, clock, lock = engine.machine, engine.clock, engine.lock
         try:
             if not lock.acquire(False):
                 wait_for(lock)
             try:
-                gate.in_flight.remove(self)
+                engine.in_flight.remove(self)
             except KeyError:
                 return
-            if gate.spared:
-                gate.spared.discard(self)
+            if engine.shadow_admitted:
+                engine.shadow_admitted.discard(self)
             now = clock()
-            if gate.settings.slow_after and machine.is_slow(self, now):
+            if engine.settings.slow_after and machine.is_slow(self, now):
                 was_left_early = outcome is IGNORED and self.first_item_after is not None
                 if outcome is SUCCESS or was_left_early:
                     outcome, error_type = SLOW, None
-            gate.tally.calls[outcome] += 1
+            engine.totals.calls[outcome] += 1
             if outcome is SUCCESS:
                 if not machine.at_rest:
                     machine.succeeded(self, now)
                 if self.first_item_after is None:
-                    gate.pace.succeeded(now, now - self.started)
+                    engine.latency.succeeded(now, now - self.started)
             else:
                 self._count_setback(outcome, now, error_type, pushback)
         except BaseException:  # Ctrl-C must not leave a place taken.
-            gate.in_flight.discard(self)
+            engine.in_flight.discard(self)
             machine.released(self)
             raise
         finally:
             lock.release()
         if (hear := verdicts.get()) is not None:
             hear(self, outcome, error)
-        if (reporter := gate.reporter) is not None:
+        if (reporter := engine.reporter) is not None:
             took = now - self.started
             if collecting and is_finalising():
-                gate.outbox.postpone(
+                engine.outbox.postpone(
                     reporter.call_ended, self, outcome, took, error_type, None, attributes
                 )
             else:
                 reporter.call_ended(self, outcome, took, error_type, error, attributes)
-        if gate.outbox.pending:
-            gate.outbox.deliver()
+        if engine.outbox.pending:
+            engine.outbox.deliver()
 
     def _count_setback(
         self, outcome: Outcome, now: float, error_type: str | None, pushback: float
     ) -> None:
-        gate = self.gate
+        engine = self.engine
         if outcome is IGNORED:
-            gate.machine.released(self)
+            engine.machine.released(self)
         elif outcome is SLOW:
-            gate.machine.failed(self, now)
+            engine.machine.failed(self, now)
         else:
-            gate.machine.failed(self, now, (error_type or outcome).rpartition(".")[2], pushback)
-        if gate.workers is not None and gate.workers.abandon(self) and self.state is HALF_OPEN:
-            gate.machine.still_hangs(self)
+            engine.machine.failed(self, now, (error_type or outcome).rpartition(".")[2], pushback)
+        if engine.workers is not None and engine.workers.abandon(self) and self.state is HALF_OPEN:
+            engine.machine.still_hangs(self)

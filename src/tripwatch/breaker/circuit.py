@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
 from tripwatch.breaker.classify import ErrorFilter, is_failure_by_default
+from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.functions import arun, decorate, run
-from tripwatch.breaker.gate import Gate
 from tripwatch.breaker.permit import Guard, Permit
 from tripwatch.breaker.settings import (
     DEFAULT_OPEN_FOR,
@@ -25,7 +25,7 @@ from tripwatch.core.checks import Duration
 from tripwatch.core.rules import TripRule
 from tripwatch.core.states import Snapshot, State, StateChange
 from tripwatch.telemetry.config import Telemetry
-from tripwatch.telemetry.roster import Roster
+from tripwatch.telemetry.limiter import SeriesLimiter
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,7 +42,7 @@ class CircuitBreaker:
     Durations are seconds or `timedelta`. One instance serves threads and tasks alike.
     """
 
-    _roster: Roster | None = None
+    _limiter: SeriesLimiter | None = None
 
     def __init__(
         self,
@@ -83,10 +83,10 @@ class CircuitBreaker:
         )
         settings = check_settings(None, options)
         check_fixtures(telemetry, store, clock)
-        self._gate = Gate(name, settings, telemetry, clock, self._roster)
+        self._engine = Engine(name, settings, telemetry, clock, self._limiter)
         _live[weakref.ref(self, _forget)] = None
         if store is not None:
-            store.attach(self._gate)
+            store.attach(self._engine)
 
     def __call__(self, fn: Fn, /) -> Fn:
         """Guard a function, method, coroutine function or generator function of either kind."""
@@ -94,42 +94,42 @@ class CircuitBreaker:
             return cast(Fn, type(fn)(self(fn.__func__)))
         if not callable(fn):
             raise _not_a_function(fn)
-        guarded: Any = decorate(self._gate, fn)
+        guarded: Any = decorate(self._engine, fn)
         guarded.circuit_breaker = self
         return cast(Fn, guarded)
 
     def call(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         if not callable(fn):
             raise _not_a_function(fn)
-        result: R = run(self._gate, fn, args, kwargs)
+        result: R = run(self._engine, fn, args, kwargs)
         return result
 
     async def acall(self, fn: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R:
         if not callable(fn):
             raise _not_a_function(fn)
-        result: R = await arun(self._gate, fn, args, kwargs)
+        result: R = await arun(self._engine, fn, args, kwargs)
         return result
 
     def guard(self) -> Guard:
         """Guard one `with` or `async with` block."""
-        return Guard(self._gate)
+        return Guard(self._engine)
 
     def admit(self) -> Permit:
         """Ask to make one call, and say later how it went."""
-        refuse_timeout(self._gate, "admit()", "breaker.call() or breaker.acall()")
-        return Permit(self._gate.admit())
+        refuse_timeout(self._engine, "admit()", "breaker.call() or breaker.acall()")
+        return Permit(self._engine.admit())
 
     @property
     def name(self) -> str:
-        return self._gate.name
+        return self._engine.name
 
     @property
     def state(self) -> State:
-        with self._gate.up_to_date():
-            return self._gate.machine.phase.state
+        with self._engine.up_to_date():
+            return self._engine.machine.phase.state
 
     def snapshot(self) -> Snapshot:
-        return self._gate.snapshot()
+        return self._engine.snapshot()
 
     def force_open(self, duration: Duration | None = None, reason: str = "") -> None:
         """Reject every call, until `duration` has passed or `reset` is called."""
@@ -142,24 +142,24 @@ class CircuitBreaker:
     def _force(self, state: State, duration: Duration | None, reason: str) -> None:
         length = None if duration is None else checks.seconds("duration", duration)
         reason = checks.printable(str(reason))
-        with self._gate.up_to_date() as now:
-            self._gate.machine.force(now, state, length, reason)
+        with self._engine.up_to_date() as now:
+            self._engine.machine.force(now, state, length, reason)
 
     def reset(self) -> None:
         """Close the circuit with empty counts, and end any forced state. Totals are kept."""
-        with self._gate.up_to_date() as now:
-            self._gate.machine.close(now, "reset")
+        with self._engine.up_to_date() as now:
+            self._engine.machine.close(now, "reset")
 
     def reconfigure(self, **options: Unpack[Changeable]) -> None:
         """Change options, keeping state and totals. If one is bad, nothing changes."""
-        gate = self._gate
-        with gate.up_to_date() as now:
-            gate.settings = check_settings(gate.settings, options)
-            gate.outbox.listener = gate.settings.on_state_change
-            gate.machine.reconfigure(now, gate.settings, gate.in_flight.copy())
+        engine = self._engine
+        with engine.up_to_date() as now:
+            engine.settings = check_settings(engine.settings, options)
+            engine.outbox.listener = engine.settings.on_state_change
+            engine.machine.reconfigure(now, engine.settings, engine.in_flight.copy())
 
     def __repr__(self) -> str:
-        return f"<CircuitBreaker {self.name!r} {self._gate.machine.phase.state}>"
+        return f"<CircuitBreaker {self.name!r} {self._engine.machine.phase.state}>"
 
 
 def _not_a_function(value: object) -> TypeError:

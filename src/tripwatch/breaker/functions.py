@@ -9,7 +9,7 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from tripwatch.breaker.call import Call
-from tripwatch.breaker.gate import Gate
+from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.permit import Permit
 from tripwatch.breaker.streams import guard_async_generator, guard_generator
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout, run_on_worker
@@ -23,10 +23,10 @@ _SYNC_GENERATOR = "a sync generator", "an async generator"
 _finished_kinds: set[type] = set()
 
 
-def run(gate: Gate, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    settings = gate.settings
+def run(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    settings = engine.settings
     timeout = settings.timeout
-    call = gate.admit(fn, timeout is not None)
+    call = engine.admit(fn, timeout is not None)
     # Here and below, a test saves calling what would do nothing.
     scope = None if call.context is None and call.state is CLOSED else call.enter()
     try:
@@ -50,9 +50,9 @@ def run(gate: Gate, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any])
     return result
 
 
-async def arun(gate: Gate, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    timeout = gate.settings.timeout
-    call = gate.admit(fn)
+async def arun(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    timeout = engine.settings.timeout
+    call = engine.admit(fn)
     scope = call.enter()
     try:
         try:
@@ -123,27 +123,27 @@ def is_kind(fn: object, test: Callable[[object], bool]) -> bool:
 
 def _refuse_if_timed(permit: Permit, form: str, instead: str) -> None:
     try:
-        refuse_timeout(permit._call.gate, form, instead)
+        refuse_timeout(permit._call.engine, form, instead)
     except TypeError:
         permit.ignore()
         raise
 
 
-def decorate(gate: Gate, fn: Function) -> Function:
+def decorate(engine: Engine, fn: Function) -> Function:
     def begin(*args: Any, **kwargs: Any) -> tuple[Permit, Any]:
         generator = fn(*args, **kwargs)
         if isinstance(generator, GeneratorType):
-            refuse_timeout(gate, *_SYNC_GENERATOR)
-        return Permit(gate.admit(fn)), generator
+            refuse_timeout(engine, *_SYNC_GENERATOR)
+        return Permit(engine.admit(fn)), generator
 
     async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await arun(gate, fn, args, kwargs)
+        return await arun(engine, fn, args, kwargs)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        return run(gate, fn, args, kwargs)
+        return run(engine, fn, args, kwargs)
 
     if is_kind(fn, inspect.isgeneratorfunction):
-        refuse_timeout(gate, *_SYNC_GENERATOR)
+        refuse_timeout(engine, *_SYNC_GENERATOR)
         return wraps(fn)(guard_generator(begin))
     if is_kind(fn, inspect.isasyncgenfunction):
         return wraps(fn)(guard_async_generator(begin))

@@ -11,17 +11,17 @@ from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.settings import DEFAULT_TELEMETRY, Options, check_fixtures
 from tripwatch.core import checks
 from tripwatch.core.phases import Closed, Forced
-from tripwatch.telemetry.roster import Roster
+from tripwatch.telemetry.limiter import SeriesLimiter
 
 # An open member unused for this long is a host that has gone, and must not crowd out live ones.
 DEPARTED = 300.0
 
 
 class _Member(CircuitBreaker):
-    def __init__(self, name: str, roster: Roster, options: Options) -> None:
-        self._roster = roster
+    def __init__(self, name: str, limiter: SeriesLimiter, options: Options) -> None:
+        self._limiter = limiter
         super().__init__(name, **options)
-        self._used = self._gate.clock()
+        self._used = self._engine.clock()
 
 
 class BreakerGroup:
@@ -42,7 +42,7 @@ class BreakerGroup:
         CircuitBreaker(name, **(options | Options(telemetry=None, store=None)))
         check_fixtures(options.get("telemetry", DEFAULT_TELEMETRY), options.get("store"), float)
         self._options = options
-        self._roster = Roster(self.name)
+        self._limiter = SeriesLimiter(self.name)
         self._members: OrderedDict[Hashable, _Member] = OrderedDict()
         self.after_fork()
         tell_of_forks(self)
@@ -55,10 +55,10 @@ class BreakerGroup:
             member = self._members.get(key)
             if member is not None:
                 self._members.move_to_end(key)
-                member._used = member._gate.clock()
+                member._used = member._engine.clock()
                 return member
         # Made outside the lock, since making the first instruments waits for the SDK.
-        member = _Member(self._name_for(key), self._roster, self._options)
+        member = _Member(self._name_for(key), self._limiter, self._options)
         with self._lock:
             if key not in self._members and len(self._members) >= self.max_size:
                 del self._members[self._least_needed()]
@@ -74,7 +74,7 @@ class BreakerGroup:
 
     def _least_needed(self) -> Hashable:
         for key, member in self._members.items():
-            phase, idle = member._gate.machine.phase, member._gate.clock() - member._used
+            phase, idle = member._engine.machine.phase, member._engine.clock() - member._used
             if isinstance(phase, Closed) or (idle > DEPARTED and not isinstance(phase, Forced)):
                 return key
         return next(iter(self._members))

@@ -9,10 +9,10 @@ from functools import partial
 
 from opentelemetry.context import get_current
 
-from tripwatch._collector import is_finalising
-from tripwatch.core.phases import Change
+from tripwatch._gc import is_finalising
+from tripwatch.core.phases import Transition
 from tripwatch.core.states import StateChange
-from tripwatch.core.tally import Tally
+from tripwatch.core.totals import Totals
 from tripwatch.telemetry.faults import FaultLog
 from tripwatch.telemetry.reporter import Reporter
 
@@ -37,12 +37,20 @@ _patience = _Patience()
 
 
 class Outbox:
-    __slots__ = ("_delivering", "faults", "listener", "pending", "reporter", "subscribers", "tally")
+    __slots__ = (
+        "_delivering",
+        "faults",
+        "listener",
+        "pending",
+        "reporter",
+        "subscribers",
+        "totals",
+    )
 
-    def __init__(self, tally: Tally, reporter: Reporter | None, faults: FaultLog) -> None:
-        self.tally, self.reporter, self.faults = tally, reporter, faults
+    def __init__(self, totals: Totals, reporter: Reporter | None, faults: FaultLog) -> None:
+        self.totals, self.reporter, self.faults = totals, reporter, faults
         self.listener: Callable[[StateChange], object] | None = None
-        self.subscribers: tuple[Callable[[Change], object], ...] = ()
+        self.subscribers: tuple[Callable[[Transition], object], ...] = ()
         """A store's ears. They hear each change after its span has started."""
         self.after_fork()
 
@@ -51,12 +59,12 @@ class Outbox:
         self.pending: list[Callable[[], None]] = []
         self._delivering = threading.Lock()
 
-    def post(self, change: Change) -> None:
+    def post(self, change: Transition) -> None:
         event = change.event
         if event.old is not event.new:
-            self.tally.count_transition((event.old, event.new, event.mode))
+            self.totals.count_transition((event.old, event.new, event.mode))
         if event.is_trip:
-            self.tally.last_opened = time.time()
+            self.totals.last_opened = time.time()
         # Another thread may deliver it, with a span and a log context of its own.
         change.trace_context = get_current()
         self.postpone(self._report, change)
@@ -91,7 +99,7 @@ class Outbox:
             finally:
                 delivering.release()
 
-    def _report(self, change: Change) -> None:
+    def _report(self, change: Transition) -> None:
         if self.reporter is not None:
             self.reporter.changed(change)
         # The trip outlives the call that caused it.

@@ -3,7 +3,7 @@
 from types import TracebackType
 
 from tripwatch.breaker.call import Call, Scope
-from tripwatch.breaker.gate import Gate
+from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS
 from tripwatch.telemetry.faults import error_type_of
@@ -28,27 +28,27 @@ class Permit:
         self._call.settle(IGNORED)
 
     def __del__(self) -> None:
-        if self._call in self._call.gate.in_flight:
+        if self._call in self._call.engine.in_flight:
             self.ignore()
 
 
 class Guard:
     """One `with` or `async with` block."""
 
-    __slots__ = ("_call", "_deadline", "_gate", "_permit", "_scope")
+    __slots__ = ("_call", "_deadline", "_engine", "_permit", "_scope")
 
     _call: Call
     _scope: Scope | None
     _deadline: Deadline | None
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._permit: Permit | None = None
 
     def _begin(self) -> Permit:
         if self._permit is not None:
             raise RuntimeError("this guard is in use; call breaker.guard() for each block")
-        self._call = self._gate.admit()
+        self._call = self._engine.admit()
         self._permit = Permit(self._call)
         self._scope = self._call.enter()
         return self._permit
@@ -63,7 +63,7 @@ class Guard:
         self._permit = None
 
     def __enter__(self) -> Permit:
-        refuse_timeout(self._gate, "a sync `with` block", "breaker.call() or `async with`")
+        refuse_timeout(self._engine, "a sync `with` block", "breaker.call() or `async with`")
         return self._begin()
 
     def __exit__(
@@ -76,7 +76,7 @@ class Guard:
 
     async def __aenter__(self) -> Permit:
         permit = self._begin()
-        timeout = self._gate.settings.timeout
+        timeout = self._engine.settings.timeout
         self._deadline = None if timeout is None else Deadline(self._call, timeout)
         try:
             if self._deadline is not None:

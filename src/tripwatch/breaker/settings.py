@@ -15,7 +15,7 @@ from tripwatch.core.states import StateChange
 from tripwatch.telemetry.config import Telemetry
 
 if TYPE_CHECKING:
-    from tripwatch.breaker.gate import Gate
+    from tripwatch.breaker.engine import Engine
 
 DEFAULT_TRIP = NetFailures(8)
 DEFAULT_OPEN_FOR = Backoff(0.1, factor=1.15, limit=1.6, jitter=0.2, stretch_to=5)
@@ -24,7 +24,7 @@ DEFAULT_TELEMETRY = Telemetry()
 
 @runtime_checkable
 class Store(Protocol):
-    def attach(self, gate: "Gate") -> None:
+    def attach(self, engine: "Engine") -> None:
         """Share this breaker's state from now on, without keeping it alive."""
 
 

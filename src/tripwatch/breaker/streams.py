@@ -53,7 +53,7 @@ def guard_async_generator(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any
     async def guarded(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         permit, generator = begin(*args, **kwargs)
         call = permit._call
-        timeout = call.gate.settings.timeout
+        timeout = call.engine.settings.timeout
         step: Awaitable[Any] = _first_step(generator)
         while True:
             scope = call.enter()

@@ -7,22 +7,22 @@ from types import TracebackType
 from typing import Any
 
 from tripwatch.breaker.call import Call
+from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.errors import CallTimeoutError
-from tripwatch.breaker.gate import Gate
 from tripwatch.breaker.workers import Job
 from tripwatch.core.states import IGNORED, TIMEOUT
 
 
-def refuse_timeout(gate: Gate, form: str, instead: str) -> None:
-    if gate.settings.timeout is not None:
+def refuse_timeout(engine: Engine, form: str, instead: str) -> None:
+    if engine.settings.timeout is not None:
         raise TypeError(
-            f"circuit {gate.name!r} has timeout={gate.settings.timeout:g}, which {form} cannot "
+            f"circuit {engine.name!r} has timeout={engine.settings.timeout:g}, which {form} cannot "
             f"honour; use {instead}, or a breaker with slow_after in place of timeout"
         )
 
 
 def _time_out(call: Call, timeout: float) -> CallTimeoutError:
-    error = CallTimeoutError(call.gate.name, timeout)
+    error = CallTimeoutError(call.engine.name, timeout)
     call.settle(TIMEOUT, "timeout", error)
     return error
 
@@ -55,7 +55,7 @@ class Deadline:
 
 
 def run_on_worker(call: Call, timeout: float, work: Callable[[], Any]) -> Any:
-    workers = call.gate.workers
+    workers = call.engine.workers
     if workers is None or call not in workers.busy:
         return work()  # A shadow breaker's workers are all busy, and it may not reject.
     context = copy_context()

@@ -23,7 +23,7 @@ class Job:
 
 
 class Workers:
-    """Starts a thread when none is idle. The gate bounds them, by what it admits to `busy`."""
+    """Starts a thread when none is idle. The engine bounds them, by what it admits to `busy`."""
 
     def __init__(self, name: str) -> None:
         self._name = f"tripwatch-{name}"

@@ -10,7 +10,7 @@ OnFault: TypeAlias = Callable[[Exception], None]
 Evidence: TypeAlias = tuple[str, dict[str, float]]
 
 
-class Counter(ABC):
+class RuleCounter(ABC):
     __slots__ = ()
 
     hears_admissions = False
@@ -34,7 +34,7 @@ class Counter(ABC):
     def pressure(self, now: float) -> float: ...
 
 
-class Score(Counter):
+class Score(RuleCounter):
     """A failure adds 1 and a success takes `relief` off, never below 0."""
 
     __slots__ = ("label", "limit", "relief", "score")
@@ -60,7 +60,7 @@ class Score(Counter):
         return min(1.0, self.score / self.limit)
 
 
-class RecentFailures(Counter):
+class RecentFailures(RuleCounter):
     __slots__ = ("limit", "times", "within")
 
     def __init__(self, limit: int, within: float) -> None:
@@ -83,7 +83,7 @@ class RecentFailures(Counter):
         return len(self.times) / self.limit
 
 
-class Rate(Counter):
+class Rate(RuleCounter):
     """The share of failures in a window, kept as running totals."""
 
     __slots__ = ("calls", "failures", "min_calls", "ratio")
@@ -179,7 +179,7 @@ class Counts:
     consecutive_successes: int
 
 
-class Predicate(Counter):
+class Predicate(RuleCounter):
     def __init__(
         self,
         holds: Callable[[Counts], object],
@@ -228,8 +228,8 @@ class Predicate(Counter):
         return self.failures / (self.successes + self.failures)
 
 
-class Combined(Counter):
-    def __init__(self, parts: Sequence[Counter], needs_all: bool) -> None:
+class Combined(RuleCounter):
+    def __init__(self, parts: Sequence[RuleCounter], needs_all: bool) -> None:
         self.parts, self.needs_all = parts, needs_all
         self.hears_admissions = any(part.hears_admissions for part in parts)
 

@@ -21,7 +21,16 @@ from typing import Any, NamedTuple
 
 from tripwatch.core.backoff import Backoff
 from tripwatch.core.counters import OnFault
-from tripwatch.core.phases import Change, Closed, Forced, HalfOpen, Open, Outage, Phase, Ticket
+from tripwatch.core.phases import (
+    CallRecord,
+    Closed,
+    Forced,
+    HalfOpen,
+    Open,
+    Outage,
+    Phase,
+    Transition,
+)
 from tripwatch.core.policy import Policy
 from tripwatch.core.ramp import Ramp
 from tripwatch.core.states import CLOSED, Mode, State, StateChange
@@ -30,7 +39,7 @@ LONGEST_EXTRA_WAIT = 60.0
 HUNG_PROBE_INTERVAL = 300.0
 
 
-class News(NamedTuple):
+class RemoteOrigin(NamedTuple):
     """Marks a change as learned from the fleet."""
 
     origin: object = None
@@ -51,7 +60,7 @@ class Machine:
 
     phase: Phase
     unwatched: Closed | None
-    """The phase, while `admit` would do no more than put it on the ticket."""
+    """The phase, while `admit` would do no more than note it on the call."""
     at_rest: bool
     """Whether `succeeded` would change nothing."""
 
@@ -60,19 +69,19 @@ class Machine:
         name: str,
         policy: Policy,
         now: float,
-        announce: Callable[[Change], None],
+        announce: Callable[[Transition], None],
         on_fault: OnFault,
     ) -> None:
         self.name, self.policy = name, policy
         self.announce, self.on_fault = announce, on_fault
         self.failed_rounds = 0
         # Calls that may yet become overdue, oldest first.
-        self.watched: OrderedDict[Ticket, None] = OrderedDict()
+        self.watched: OrderedDict[CallRecord, None] = OrderedDict()
         self._enter(Closed(policy.trip.start(now, on_fault), now))
 
     # What time does
 
-    def advance(self, now: float, cause: Ticket | None = None) -> None:
+    def advance(self, now: float, cause: CallRecord | None = None) -> None:
         while self.watched and self.is_slow(oldest := next(iter(self.watched)), now):
             self._count_against(oldest, now, self._slowness())
         phase = self.phase
@@ -84,131 +93,135 @@ class Machine:
                 phase.ramp = None
                 self._enter(phase)
         elif isinstance(phase, Forced) and phase.until is not None and now >= phase.until:
-            self.close(now, "the forced state expired", cause, gently=phase.state is State.OPEN)
+            self.close(
+                now, "the forced state expired", cause, with_ramp_up=phase.state is State.OPEN
+            )
 
     # What calls do
 
-    def admit(self, ticket: Ticket, now: float) -> str | None:
+    def admit(self, call: CallRecord, now: float) -> str | None:
         """Let the call in, or say why not. Call `advance` first."""
         phase = self.phase
         if type(phase) is Closed:
             if phase.ramp and not phase.ramp.admits(now):
                 return f"ramping up, admitting {phase.ramp.share(now):.0%} of calls"
             phase.counter.admitted(now)
-        elif type(phase) is HalfOpen and self._has_place(phase, now):
-            phase.places[ticket] = phase.outage.probes[ticket] = None
+        elif type(phase) is HalfOpen and self._has_free_slot(phase, now):
+            phase.probe_slots[call] = phase.outage.probes[call] = None
             phase.outage.probed += 1
         elif phase.state is CLOSED:
             return None
         else:
             phase.outage.rejected += 1
             return phase.outage.reason
-        ticket.phase = phase
+        call.phase = phase
         if self.policy.slow_after is not None:
-            self.watched[ticket] = None
+            self.watched[call] = None
         return None
 
-    def pause(self, ticket: Ticket) -> None:
+    def pause(self, call: CallRecord) -> None:
         """The call has yet to begin, so it cannot be overdue."""
-        self.watched.pop(ticket, None)
+        self.watched.pop(call, None)
 
-    def restart(self, ticket: Ticket, now: float) -> None:
-        ticket.started = now
-        if ticket.phase is self.phase and self.policy.slow_after is not None:
-            self.watched[ticket] = None
+    def restart(self, call: CallRecord, now: float) -> None:
+        call.started = now
+        if call.phase is self.phase and self.policy.slow_after is not None:
+            self.watched[call] = None
 
-    def _has_place(self, phase: HalfOpen, now: float) -> bool:
+    def _has_free_slot(self, phase: HalfOpen, now: float) -> bool:
         policy = self.policy
-        while phase.places:
-            oldest = next(iter(phase.places))
+        while phase.probe_slots:
+            oldest = next(iter(phase.probe_slots))
             if now - oldest.started < policy.probe_timeout:
                 break
-            del phase.places[oldest]
-        if phase.passed + len(phase.places) >= policy.probes:
+            del phase.probe_slots[oldest]
+        if phase.passed + len(phase.probe_slots) >= policy.probes:
             return False
         unanswered = phase.outage.probes
         if len(unanswered) < 2 * policy.probes:
             return True
         return now - max(probe.started for probe in unanswered) >= HUNG_PROBE_INTERVAL
 
-    def succeeded(self, ticket: Ticket, now: float) -> None:
-        phase = ticket.phase
-        self.released(ticket)
+    def succeeded(self, call: CallRecord, now: float) -> None:
+        phase = call.phase
+        self.released(call)
         if phase is not self.phase:
             return
         if isinstance(phase, Closed):
             phase.counter.succeeded(now)
             self.at_rest = phase is self.unwatched and phase.counter.is_at_rest()
-        elif ticket.first_item_after is None:
-            self._pass_probe(ticket, now)
+        elif call.first_item_after is None:
+            self._pass_probe(call, now)
 
-    def delivered(self, ticket: Ticket, now: float) -> None:
+    def delivered(self, call: CallRecord, now: float) -> None:
         """A stream's first item came. That passes a probe, but feeds no rule."""
-        ticket.first_item_after = now - ticket.started
-        if self.is_slow(ticket, now):
-            self.failed(ticket, now)
+        call.first_item_after = now - call.started
+        if self.is_slow(call, now):
+            self.failed(call, now)
             return
-        self.released(ticket)
-        if ticket.phase is self.phase:
-            self._pass_probe(ticket, now)
+        self.released(call)
+        if call.phase is self.phase:
+            self._pass_probe(call, now)
 
-    def _pass_probe(self, ticket: Ticket, now: float) -> None:
+    def _pass_probe(self, call: CallRecord, now: float) -> None:
         phase = self.phase
         if isinstance(phase, HalfOpen):
             phase.passed += 1
             if phase.passed >= self.policy.probes:
-                self._recover(phase, now, ticket)
+                self._recover(phase, now, call)
 
-    def _recover(self, phase: HalfOpen, now: float, cause: Ticket | None) -> None:
+    def _recover(self, phase: HalfOpen, now: float, cause: CallRecord | None) -> None:
         reason = f"{phase.passed} probe{'s' * (phase.passed > 1)} passed"
-        self._move(self._fresh(now, gently=True), now, reason, cause)
+        self._move(self._fresh(now, with_ramp_up=True), now, reason, cause)
 
     def failed(
-        self, ticket: Ticket, now: float, error_type: str | None = None, pushback: float = 0.0
+        self, call: CallRecord, now: float, error_type: str | None = None, pushback: float = 0.0
     ) -> None:
         """The call failed, or with no `error_type`, was slow."""
-        self.released(ticket)
-        self._count_against(ticket, now, error_type or self._slowness(), pushback)
+        self.released(call)
+        self._count_against(call, now, error_type or self._slowness(), pushback)
 
-    def _count_against(self, ticket: Ticket, now: float, last: str, pushback: float = 0.0) -> None:
-        self.watched.pop(ticket, None)
-        phase, ticket.phase = ticket.phase, None
+    def _count_against(
+        self, call: CallRecord, now: float, last: str, pushback: float = 0.0
+    ) -> None:
+        self.watched.pop(call, None)
+        phase, call.phase = call.phase, None
         if phase is not self.phase:
             return
         if isinstance(phase, HalfOpen):
             self.failed_rounds += 1
-            wait = self._wait(pushback, self.waited(ticket, now), phase.outage.call_gap(now))
-            self._move(Open(phase.outage, now + wait), now, f"a probe failed: {last}", ticket)
+            wait = self._wait(pushback, self.waited(call, now), phase.outage.call_gap(now))
+            self._move(Open(phase.outage, now + wait), now, f"a probe failed: {last}", call)
         elif isinstance(phase, Closed):
             self.at_rest = False
-            evidence = phase.counter.failed(now, self.is_slow(ticket, now))
+            evidence = phase.counter.failed(now, self.is_slow(call, now))
             # A `When` predicate may have used the breaker meanwhile.
             if evidence and phase is self.phase:
                 self._note_trip(phase, now)
                 outage = Outage(f"{evidence[0]}, last: {last}", now)
                 opened = Open(outage, now + self._wait(pushback))
-                self._move(opened, now, outage.reason, ticket, numbers=evidence[1])
+                self._move(opened, now, outage.reason, call, numbers=evidence[1])
 
-    def released(self, ticket: Ticket) -> None:
+    def released(self, call: CallRecord) -> None:
         """The call was answered, or counts as neither: it holds no place and is not overdue."""
-        self.watched.pop(ticket, None)
+        self.watched.pop(call, None)
         phase = self.phase
         if isinstance(phase, HalfOpen):
-            phase.places.pop(ticket, None)
+            phase.probe_slots.pop(call, None)
         if not isinstance(phase, Closed):
-            phase.outage.probes.pop(ticket, None)
+            phase.outage.probes.pop(call, None)
 
-    def still_hangs(self, probe: Ticket) -> None:
+    def still_hangs(self, probe: CallRecord) -> None:
         """A probe that was given up on runs on. It stays unanswered until it is `released`."""
         if not isinstance(self.phase, Closed):
             self.phase.outage.probes[probe] = None
 
-    def waited(self, ticket: Ticket, now: float) -> float:
-        return now - ticket.started if ticket.first_item_after is None else ticket.first_item_after
+    def waited(self, call: CallRecord, now: float) -> float:
+        return now - call.started if call.first_item_after is None else call.first_item_after
 
-    def is_slow(self, ticket: Ticket, now: float) -> bool:
+    def is_slow(self, call: CallRecord, now: float) -> bool:
         slow_after = self.policy.slow_after
-        return slow_after is not None and self.waited(ticket, now) > slow_after
+        return slow_after is not None and self.waited(call, now) > slow_after
 
     def _slowness(self) -> str:
         return f"slower than {self.policy.slow_after:g} s"
@@ -240,51 +253,51 @@ class Machine:
         state: State,
         duration: float | None,
         reason: str,
-        news: News | None = None,
+        remote: RemoteOrigin | None = None,
     ) -> None:
         self.failed_rounds = 0
         until = None if duration is None else now + duration
         words = f"forced {state}: {reason}" if reason else f"forced {state}"
         rejected = 0 if isinstance(self.phase, Closed) else self.phase.outage.rejected
-        self._move(Forced(state, Outage(words, now, rejected), until), now, words, news=news)
+        self._move(Forced(state, Outage(words, now, rejected), until), now, words, remote=remote)
 
     def close(
         self,
         now: float,
         reason: str,
-        cause: Ticket | None = None,
-        news: News | None = None,
+        cause: CallRecord | None = None,
+        remote: RemoteOrigin | None = None,
         *,
-        gently: bool = False,
+        with_ramp_up: bool = False,
     ) -> None:
-        """Close with empty counts, ending any forced state. `gently` is as after an outage."""
+        """Close with empty counts, ending any forced state."""
         if isinstance(self.phase, Closed):
-            self._enter(self._fresh(now, gently=False))
+            self._enter(self._fresh(now, with_ramp_up=False))
         else:
-            self._move(self._fresh(now, gently), now, reason, cause, news=news)
+            self._move(self._fresh(now, with_ramp_up), now, reason, cause, remote=remote)
 
     def hold_open(
-        self, now: float, wait: float, reason: str, news: News, standby: float = 0.0
+        self, now: float, wait: float, reason: str, remote: RemoteOrigin, standby: float = 0.0
     ) -> None:
         """The fleet says not to probe for `wait` seconds. A forced state stands."""
         phase = self.phase
         if isinstance(phase, Open):
             phase.until, phase.standby = now + wait, standby
         elif isinstance(phase, HalfOpen):
-            self._move(Open(phase.outage, now + wait, standby), now, reason, news=news)
+            self._move(Open(phase.outage, now + wait, standby), now, reason, remote=remote)
         elif isinstance(phase, Closed):
             self._note_trip(phase, now)
-            self._move(Open(Outage(reason, now), now + wait, standby), now, reason, news=news)
+            self._move(Open(Outage(reason, now), now + wait, standby), now, reason, remote=remote)
 
-    def reconfigure(self, now: float, policy: Policy, under_way: Iterable[Ticket] = ()) -> None:
+    def reconfigure(self, now: float, policy: Policy, under_way: Iterable[CallRecord] = ()) -> None:
         old, self.policy = self.policy, policy
         phase = self.phase
         if policy.slow_after is None:
             self.watched.clear()
         elif old.slow_after is None:
-            for ticket in sorted(under_way, key=lambda ticket: ticket.started):
-                if ticket.phase is phase and ticket.first_item_after is None:
-                    self.watched[ticket] = None
+            for call in sorted(under_way, key=lambda call: call.started):
+                if call.phase is phase and call.first_item_after is None:
+                    self.watched[call] = None
         if isinstance(phase, Closed):
             if policy.trip != old.trip:
                 phase.counter = policy.trip.start(now, self.on_fault)
@@ -297,22 +310,22 @@ class Machine:
     def forget_calls(self) -> None:
         """After a fork: the calls under way are the parent's."""
         probes = () if isinstance(self.phase, Closed) else self.phase.outage.probes
-        for ticket in (*self.watched, *probes):
-            self.released(ticket)
+        for call in (*self.watched, *probes):
+            self.released(call)
 
     # The one place where the phase changes
 
-    def _fresh(self, now: float, gently: bool) -> Closed:
-        ramp = Ramp(now, self.policy.ramp_up) if gently and self.policy.ramp_up else None
-        return Closed(self.policy.trip.start(now, self.on_fault), now, gently, ramp)
+    def _fresh(self, now: float, with_ramp_up: bool) -> Closed:
+        ramp = Ramp(now, self.policy.ramp_up) if with_ramp_up and self.policy.ramp_up else None
+        return Closed(self.policy.trip.start(now, self.on_fault), now, with_ramp_up, ramp)
 
     def _move(
         self,
         new: Phase,
         now: float,
         reason: str,
-        cause: Ticket | None = None,
-        news: News | None = None,
+        cause: CallRecord | None = None,
+        remote: RemoteOrigin | None = None,
         **details: Any,
     ) -> None:
         old = self.phase
@@ -327,12 +340,12 @@ class Machine:
             new.state,
             reason,
             mode=Mode.FORCED if isinstance(old, Forced) else self.mode,
-            source="fleet" if news else "local",
+            source="fleet" if remote else "local",
             wait=None if until is None else until - now,
             rejected_calls=0 if isinstance(old, Closed) else old.outage.rejected,
             **details,
         )
-        change = Change(event, cause, news.origin if news else None)
+        change = Transition(event, cause, remote.origin if remote else None)
         if not isinstance(new, Closed) and new.outage.opening is None:
             new.outage.opening = change
         self.announce(change)

@@ -6,12 +6,12 @@ A phase's identity is the generation number: each change of state makes a new on
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias, final
 
-from tripwatch.core.counters import Counter
+from tripwatch.core.counters import RuleCounter
 from tripwatch.core.ramp import Ramp
 from tripwatch.core.states import State, StateChange
 
 
-class Ticket:
+class CallRecord:
     """One call, as the machine knows it."""
 
     __slots__ = ("first_item_after", "phase", "started")
@@ -24,11 +24,11 @@ class Ticket:
 
 
 @dataclass(eq=False, slots=True)
-class Change:
+class Transition:
     """A `StateChange` with what telemetry needs to place it in a trace."""
 
     event: StateChange
-    cause: Ticket | None
+    cause: CallRecord | None
     origin: object = None
     """For news from the fleet, the span context of the change that began it."""
     trace_context: Any = None
@@ -44,8 +44,8 @@ class Outage:
     since: float
     rejected: int = 0
     probed: int = 0
-    opening: Change | None = None
-    probes: dict[Ticket, None] = field(default_factory=dict)
+    opening: Transition | None = None
+    probes: dict[CallRecord, None] = field(default_factory=dict)
     """Unanswered probes of every round."""
 
     def call_gap(self, now: float) -> float:
@@ -56,7 +56,7 @@ class Outage:
 @dataclass(eq=False, slots=True)
 class Closed:
     state: ClassVar[State] = State.CLOSED
-    counter: Counter
+    counter: RuleCounter
     since: float
     after_outage: bool = False
     ramp: Ramp | None = None
@@ -79,7 +79,7 @@ class HalfOpen:
     state: ClassVar[State] = State.HALF_OPEN
     outage: Outage
     passed: int = 0
-    places: dict[Ticket, None] = field(default_factory=dict)
+    probe_slots: dict[CallRecord, None] = field(default_factory=dict)
 
 
 @final

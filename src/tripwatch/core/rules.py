@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from tripwatch.core import checks, counters
 from tripwatch.core.checks import Duration
-from tripwatch.core.counters import Counter, Counts, OnFault
+from tripwatch.core.counters import Counts, OnFault, RuleCounter
 
 
 class TripRule(ABC):
     """Combine rules with `|` (either) and `&` (both)."""
 
     @abstractmethod
-    def start(self, now: float, on_fault: OnFault) -> Counter:
+    def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         """Empty counts, for one circuit that has just closed."""
 
     def __or__(self, other: "TripRule") -> "TripRule":
@@ -35,7 +35,7 @@ class NetFailures(TripRule):
     def __post_init__(self) -> None:
         checks.count("n", self.n)
 
-    def start(self, now: float, on_fault: OnFault) -> Counter:
+    def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         return counters.Score(self.n, 1, "net")
 
 
@@ -48,7 +48,7 @@ class ConsecutiveFailures(TripRule):
     def __post_init__(self) -> None:
         checks.count("n", self.n)
 
-    def start(self, now: float, on_fault: OnFault) -> Counter:
+    def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         # Every failure is forgotten, however far a rule joined by & let the score climb.
         return counters.Score(self.n, 2**63, "consecutive")
 
@@ -63,7 +63,7 @@ class FailureCount(TripRule):
     def __init__(self, n: int, within: Duration) -> None:
         vars(self).update(n=checks.count("n", n), within=checks.seconds("within", within))
 
-    def start(self, now: float, on_fault: OnFault) -> Counter:
+    def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         return counters.RecentFailures(self.n, self.within)
 
 
@@ -102,7 +102,7 @@ class FailureRate(TripRule):
             )
         vars(self).update(ratio=ratio, last=last, within=within, min_calls=min_calls)
 
-    def start(self, now: float, on_fault: OnFault) -> Counter:
+    def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         if self.last is not None:
             return counters.RateOfLastCalls(self.ratio, self.min_calls, self.last)
         assert self.within is not None
@@ -124,7 +124,7 @@ class When(TripRule):
             reset_every = checks.seconds("reset_every", reset_every)
         vars(self).update(predicate=predicate, reset_every=reset_every)
 
-    def start(self, now: float, on_fault: OnFault) -> Counter:
+    def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         return counters.Predicate(self.predicate, self.reset_every, now, on_fault)
 
 
@@ -134,7 +134,7 @@ class Combination(TripRule):
     operator: str
     right: TripRule
 
-    def start(self, now: float, on_fault: OnFault) -> Counter:
+    def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         parts = self.left.start(now, on_fault), self.right.start(now, on_fault)
         return counters.Combined(parts, needs_all=self.operator == "&")
 

@@ -3,12 +3,12 @@
 from collections.abc import Coroutine
 from typing import Any
 
-from tripwatch._collector import collecting, is_finalising
+from tripwatch._gc import collecting, is_finalising
 from tripwatch.breaker.call import Call, verdicts
 from tripwatch.breaker.circuit import breakers
 from tripwatch.breaker.classify import is_rejection
+from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.breaker.gate import Gate
 from tripwatch.core.states import IGNORED, REJECTED, SLOW, SUCCESS, Outcome
 from tripwatch.fallbacks.target import Target, is_lazy, is_pending, too_lazy
 
@@ -42,7 +42,7 @@ class Attempt:
         self.id: str | None = None
         """A stored call's id while it is replayed, or "" for a live call that could be deferred."""
         self.last_call: Call | None = None
-        self.rejections: dict[str, Gate] = {}
+        self.rejections: dict[str, Engine] = {}
         self.admitted = self.turned_away = False
         self._trouble = self._trouble_in_body = CLEAN
 
@@ -71,7 +71,7 @@ class Attempt:
             self._trouble = max(self._trouble, _trouble(outcome, error))
             self.last_call = call
             if outcome is REJECTED:
-                self.rejections[call.gate.name] = call.gate
+                self.rejections[call.engine.name] = call.engine
                 self.turned_away |= direct and self.target.has_layer(call.subject)
             elif direct and call.subject is self.target.body:
                 self.admitted = True
@@ -103,21 +103,21 @@ class Attempt:
         call = self.last_call
         return call is not None and not is_rejection(error) and call.ignores(error)
 
-    def gate_behind(self, error: BaseException | None = None) -> Gate | None:
+    def engine_behind(self, error: BaseException | None = None) -> Engine | None:
         """The breaker that the error, or else the call, concerns."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, RejectedError):
             name = getattr(error, "name", "")
             # A rejection on a thread that was not given the caller's context goes unheard.
-            gate = self.rejections.get(name) or next(
-                (each._gate for each in reversed(breakers()) if each.name == name), None
+            engine = self.rejections.get(name) or next(
+                (each._engine for each in reversed(breakers()) if each.name == name), None
             )
-            if gate is not None:
-                return gate
+            if engine is not None:
+                return engine
         if self.last_call is not None:
-            return self.last_call.gate
-        return self.target.gate
+            return self.last_call.engine
+        return self.target.engine
 
 
 def _current() -> Attempt | None:

@@ -100,9 +100,9 @@ class Fallback(Generic[T_co]):
             raise too_lazy(f"{target.name} is a generator")
         for handler in self._handlers:
             handler.attach(target)
-            if target.gate is not None:  # Exported at zero, or a rate would miss the first use.
+            if target.engine is not None:  # Exported at zero, or a rate would miss the first use.
                 for outcome in (names.ANSWERED, names.PASSED, names.FAILED):
-                    Voice(target.gate).count(handler.label, outcome, 0)
+                    Voice(target.engine).count(handler.label, outcome, 0)
         return target
 
     def _begin(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
@@ -128,11 +128,11 @@ class Fallback(Generic[T_co]):
                 return True
             return bool(self._selects(error))
         except Exception as fault:
-            Voice(attempt.gate_behind(error)).faults("a fallback's `on`", fault)
+            Voice(attempt.engine_behind(error)).faults("a fallback's `on`", fault)
             return False
 
     async def _answer(self, attempt: Attempt, error: Exception) -> Any:
-        voice = Voice(attempt.gate_behind(error))
+        voice = Voice(attempt.engine_behind(error))
         traceback = error.__traceback__
         for handler in self._handlers:
             fields: dict[str, Any] = {

@@ -100,4 +100,4 @@ class LastGood(Handler[Never]):
                 REASON: reason,
                 ERROR_TYPE: error_type_of(fault),
             }
-            Voice(attempt.gate_behind()).log(logging.WARNING, names.UNCACHED_EVENT, fields)
+            Voice(attempt.engine_behind()).log(logging.WARNING, names.UNCACHED_EVENT, fields)

@@ -9,54 +9,54 @@ from typing import Any
 from opentelemetry.context import attach, detach
 from opentelemetry.trace import Link, Span, StatusCode, set_span_in_context
 
-from tripwatch._collector import is_finalising
-from tripwatch.breaker.gate import Gate
+from tripwatch._gc import is_finalising
+from tripwatch.breaker.engine import Engine
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.uses import Uses
 from tripwatch.telemetry.config import Fields, Telemetry
 from tripwatch.telemetry.faults import FaultLog
 from tripwatch.telemetry.names import ERROR_TYPE, NAME
-from tripwatch.telemetry.outlets import Outlets, write
+from tripwatch.telemetry.providers import Providers, write
 from tripwatch.telemetry.reporter import is_unsampled, trace_ids
 
 
 @cache
-def _global_outlets() -> tuple[Outlets, FaultLog]:
-    outlets = Outlets(Telemetry())
-    return outlets, FaultLog("fallback", outlets)
+def _global_providers() -> tuple[Providers, FaultLog]:
+    providers = Providers(Telemetry())
+    return providers, FaultLog("fallback", providers)
 
 
 class Voice:
     """Speaks for a breaker, or with none, to the global providers. No method raises."""
 
-    __slots__ = ("_fields", "_labels", "_outlets", "faults")
+    __slots__ = ("_fields", "_labels", "_providers", "faults")
 
-    def __init__(self, gate: Gate | None) -> None:
-        self._outlets: Outlets | None = None
+    def __init__(self, engine: Engine | None) -> None:
+        self._providers: Providers | None = None
         self._fields: Fields = {}
         self._labels: Fields = {}
-        if gate is None:
-            self._outlets, self.faults = _global_outlets()
+        if engine is None:
+            self._providers, self.faults = _global_providers()
             return
-        self.faults = gate.faults
-        if (reporter := gate.reporter) is not None:
-            self._outlets = reporter.outlets
+        self.faults = engine.faults
+        if (reporter := engine.reporter) is not None:
+            self._providers = reporter.providers
             self._fields, self._labels = reporter.own_fields, reporter.series.fields
 
     def count(self, handler: str, outcome: str, times: int = 1) -> None:
-        if self._outlets is None:
+        if self._providers is None:
             return
         try:
             labels = {**self._labels, names.HANDLER: handler, names.OUTCOME: outcome}
-            Uses.add(self._outlets.meters, labels, times)
+            Uses.add(self._providers.meters, labels, times)
         except Exception as fault:
             self.faults("the fallback counter", fault)
 
     def log(self, level: int, event: str, fields: Fields) -> None:
-        if self._outlets is None:
+        if self._providers is None:
             return
         try:
-            if (logger := self._outlets.logger_for(level)) is not None:
+            if (logger := self._providers.logger_for(level)) is not None:
                 write(logger, level, event, {**self._fields, **fields, **trace_ids(None)})
         except Exception as fault:
             self.faults("logging", fault)
@@ -89,7 +89,7 @@ class Voice:
 
     def _start(self, event: str, links: Sequence[Link]) -> Span | None:
         try:
-            if self._outlets is None or (tracer := self._outlets.find_tracer()) is None:
+            if self._providers is None or (tracer := self._providers.find_tracer()) is None:
                 return None
             if is_unsampled():
                 return None

@@ -19,7 +19,7 @@ class Target:
         self.name = function_name(fn)
         self.is_async = is_kind(fn, inspect.iscoroutinefunction)
         outermost = _breaker_of(fn)
-        self.gate = None if outermost is None else outermost._gate
+        self.engine = None if outermost is None else outermost._engine
         self.guarded: list[Function] = []
         """The layers beneath it that a breaker may be guarding, ending with the body."""
         # `functools.wraps` hands `circuit_breaker` outwards, so the first layer without it is

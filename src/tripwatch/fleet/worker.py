@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from queue import Empty, SimpleQueue
 
-from tripwatch.breaker.gate import Gate
+from tripwatch.breaker.engine import Engine
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.health import Health
 from tripwatch.fleet.link import Link
@@ -29,14 +29,14 @@ CATCH_UP = 0.1
 SETTLING = 3.0
 """After Redis is back, votes wait this long for the healthy hosts to be counted again."""
 
-Members = list[tuple[Link, Gate]]
+Members = list[tuple[Link, Engine]]
 
 
 class Worker:
     def __init__(self, server: Server, host: str, quorum: Quorum) -> None:
         self._server, self._host, self._quorum = server, host, quorum
         # A plain dict, because a copy of it is atomic while other threads make breakers.
-        self._links: dict[weakref.ref[Gate], Link] = {}
+        self._links: dict[weakref.ref[Engine], Link] = {}
         self._view = View(host)
         self.is_stopped = False
         self.start()
@@ -58,10 +58,10 @@ class Worker:
 
     # On other threads, where the collector may have interrupted anything: so no lock is taken.
 
-    def attach(self, gate: Gate) -> Link:
-        link = Link(gate.name)
-        link.follow(gate, self._view.records.get(gate.name, NOTHING), self.me)
-        self._links[weakref.ref(gate, self._links.pop)] = link
+    def attach(self, engine: Engine) -> Link:
+        link = Link(engine.name)
+        link.follow(engine, self._view.records.get(engine.name, NOTHING), self.me)
+        self._links[weakref.ref(engine, self._links.pop)] = link
         if not self._wants_beat:
             self._wants_beat = True
             self.stir(link)
@@ -94,7 +94,7 @@ class Worker:
         self._server.disconnect()
 
     def _members(self) -> Members:
-        return [(link, gate) for ref, link in self._links.copy().items() if (gate := ref())]
+        return [(link, engine) for ref, link in self._links.copy().items() if (engine := ref())]
 
     def _work(self) -> float:
         """Do what is due, and say when there will be more."""
@@ -102,7 +102,7 @@ class Worker:
         reports = self._follow(members)
         if reports or time.monotonic() >= self._beat_at():
             self._exchange(reports)
-            self.health.tell([gate for _, gate in members])
+            self.health.tell([engine for _, engine in members])
             self.has_tried.set()
             return -math.inf
         return min([self._beat_at(), *(link.look_at for link, _ in members)])
@@ -113,18 +113,18 @@ class Worker:
 
     def _follow(self, members: Members) -> list[tuple[Link, Report]]:
         now, reports = time.monotonic(), []
-        for link, gate in members:
+        for link, engine in members:
             if not (link.is_stirred or link.unsent or link.look_at <= now):
                 continue
             link.is_stirred, link.look_at = False, math.inf
             try:
-                link.follow(gate, self._view.records.get(link.name, NOTHING), self.me)
+                link.follow(engine, self._view.records.get(link.name, NOTHING), self.me)
                 if self.health.is_connected:
-                    report = link.report(gate, now, may_vote=now >= self._votes_from)
+                    report = link.report(engine, now, may_vote=now >= self._votes_from)
                     reports += [(link, report)] if report else []
             # Listeners run here, and one that calls sys.exit must not end the sharing.
             except BaseException as fault:
-                gate.faults("the store", fault)
+                engine.faults("the store", fault)
         return reports
 
     def _read_inbox(self, until: float) -> None:
@@ -170,8 +170,8 @@ class Worker:
         self._roll = self._roll or Roll()
         differences = self._roll.differences(members, now)
         offers = (
-            link.volunteer(gate, self._view.records.get(link.name, NOTHING), self.me, now)
-            for link, gate in members
+            link.volunteer(engine, self._view.records.get(link.name, NOTHING), self.me, now)
+            for link, engine in members
         )
         return self._server.ask(
             process=self.me,

@@ -11,7 +11,7 @@ from grpc import RpcError, StatusCode
 from grpc.aio import ClientCallDetails
 
 from tripwatch.breaker.circuit import CircuitBreaker
-from tripwatch.core.pace import SHORTEST_HANG
+from tripwatch.core.latency import SHORTEST_HANG
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT, Outcome
 from tripwatch.grpc.retry_info import requested_wait
 from tripwatch.telemetry.config import Fields
@@ -66,15 +66,15 @@ class Attempt:
         self._began = monotonic()  # gRPC's deadlines know nothing of the breaker's clock.
         self._process = getpid()
         self._asked = self.details = details
-        gate = breaker._gate
-        self.judges_response = gate.settings.failure_if is not None and not streams
-        timeout = gate.settings.timeout
+        engine = breaker._engine
+        self.judges_response = engine.settings.failure_if is not None and not streams
+        timeout = engine.settings.timeout
         if timeout is not None and (details.timeout is None or timeout <= details.timeout):
             if start_timer is None:
                 self.details = copy_details(details, details.method, timeout)
             else:
                 self.patience, self._start_timer = timeout, start_timer
-        self.call = call = gate.admit(attributes)  # Last, so nothing can leave it unsettled.
+        self.call = call = engine.admit(attributes)  # Last, so nothing can leave it unsettled.
         # Only while the caller waits for the server can giving up mean a hang.
         self._waiting_since = None if streams else call.started
 
@@ -88,7 +88,7 @@ class Attempt:
     def wait_for_server(self) -> None:
         """A stream's first read began, or an upload handed over a request or its end."""
         self._began_waiting = monotonic()
-        self._waiting_since = self.call.started if self.streams else self.call.gate.clock()
+        self._waiting_since = self.call.started if self.streams else self.call.engine.clock()
         if self.patience is not None and self._stop_timer is None:
             self._arm(self.patience)
 
@@ -126,7 +126,7 @@ class Attempt:
             if self._give_up is not None:
                 self._give_up()
         except Exception as fault:  # Let out, it would end the thread that all timers share.
-            self.call.gate.faults("cancelling a gRPC call", fault)
+            self.call.engine.faults("cancelling a gRPC call", fault)
 
     def _disarm(self) -> None:
         if (stop_timer := self._stop_timer) is not None:
@@ -137,7 +137,7 @@ class Attempt:
 
     @property
     def is_unsettled(self) -> bool:
-        return self.call in self.call.gate.in_flight
+        return self.call in self.call.engine.in_flight
 
     def returned(self, response: object) -> None:
         """It ended with OK. `response` matters only under `judges_response`."""
@@ -151,9 +151,9 @@ class Attempt:
     def cancelled(self) -> None:
         if self.expiry:
             return self._settle_as(TIMEOUT, StatusCode.DEADLINE_EXCEEDED)
-        gate, since = self.call.gate, self._waiting_since
-        hung = since is not None and gate.pace.was_hung(
-            since, gate.clock(), gate.settings.slow_after
+        engine, since = self.call.engine, self._waiting_since
+        hung = since is not None and engine.latency.was_hung(
+            since, engine.clock(), engine.settings.slow_after
         )
         return self._settle_as(TIMEOUT if hung else IGNORED, StatusCode.CANCELLED)
 
@@ -172,7 +172,7 @@ class Attempt:
             try:
                 self._ended_with(error, error.code(), error.details() or "")
             except Exception as fault:
-                self.call.gate.faults("classifying a gRPC error", fault)
+                self.call.engine.faults("classifying a gRPC error", fault)
             finally:
                 self.ignore(error)
 
@@ -189,7 +189,7 @@ class Attempt:
         if code is StatusCode.DEADLINE_EXCEEDED:
             return self._judge_deadline()
         if self._failure_codes is None:
-            return FAILURE if self.call.gate.settings.failure_on(error) else SUCCESS
+            return FAILURE if self.call.engine.settings.failure_on(error) else SUCCESS
         return FAILURE if code in self._failure_codes else SUCCESS
 
     def _judge_deadline(self) -> Outcome:
@@ -199,10 +199,10 @@ class Attempt:
             return TIMEOUT  # The server said so itself.
         if self._waiting_since is None:
             return IGNORED
-        # `pace.usual` starts from a guess, under which a process with tight deadlines that starts
+        # `usual` starts from a guess, under which a process with tight deadlines that starts
         # during a hang would never trip.
-        pace = self.call.gate.pace
-        usual = pace.average if pace.samples else SHORTEST_HANG
+        latency = self.call.engine.latency
+        usual = latency.average if latency.samples else SHORTEST_HANG
         impatient = self.details is self._asked and timeout < usual
         return IGNORED if impatient else TIMEOUT
 

@@ -98,7 +98,7 @@ class Circuits:
             "server.port": port,
         }
         try:
-            return Exchange(self, breaker, breaker._gate.admit(attributes))
+            return Exchange(self, breaker, breaker._engine.admit(attributes))
         except errors.RejectedError as rejection:
             raise self._in_clients_terms(rejection, request, host, port) from None
 
@@ -129,7 +129,7 @@ class Exchange:
         self._circuits, self._breaker, self._call = circuits, breaker, call
         self._status: Fields | None = None
         self._context = copy_context()
-        self.timeout = call.gate.settings.timeout
+        self.timeout = call.engine.settings.timeout
         self._began = monotonic()
 
     def shorten(self, timeout: Any) -> Any:
@@ -198,7 +198,7 @@ class Exchange:
         nothing but failures.
         """
         call = self._call
-        if call in call.gate.in_flight:
+        if call in call.engine.in_flight:
             # A connection's callbacks and the collector run with some other request's log context.
             outcome = SUCCESS if self._status else IGNORED
             self._context.copy().run(call.settle, outcome, attributes=self._status)

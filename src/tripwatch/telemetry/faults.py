@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from tripwatch.core import checks
 from tripwatch.telemetry import names
-from tripwatch.telemetry.outlets import Outlets, stdlib_logger, write
+from tripwatch.telemetry.providers import Providers, stdlib_logger, write
 
 QUIET_SECONDS = 60.0
 
@@ -22,10 +22,10 @@ def error_type_of(error: BaseException) -> str:
 class FaultLog:
     """Writes one record a minute for each culprit, and never raises."""
 
-    __slots__ = ("_name", "_outlets", "_quiet_until")
+    __slots__ = ("_name", "_providers", "_quiet_until")
 
-    def __init__(self, name: str, outlets: Outlets | None) -> None:
-        self._name, self._outlets = name, outlets
+    def __init__(self, name: str, providers: Providers | None) -> None:
+        self._name, self._providers = name, providers
         self._quiet_until: dict[str, float] = {}
 
     def __call__(self, culprit: str, fault: BaseException) -> None:
@@ -42,11 +42,11 @@ class FaultLog:
         for frame, line in traceback.walk_tb(fault.__traceback__):
             fields |= {"code.file.path": frame.f_code.co_filename, "code.line.number": line}
         with suppress(Exception):
-            if self._outlets is not None:
-                fields.update(self._outlets.config.attributes or {})
-                if self._outlets.config.error_messages:
+            if self._providers is not None:
+                fields.update(self._providers.config.attributes or {})
+                if self._providers.config.error_messages:
                     fields[names.ERROR_MESSAGE] = checks.printable(str(fault))
-                if (logger := self._outlets.logger_for(logging.ERROR)) is not None:
+                if (logger := self._providers.logger_for(logging.ERROR)) is not None:
                     write(logger, logging.ERROR, names.FAULT_EVENT, fields)
                 return
         # Telemetry is off, or the application's logging is itself at fault.

@@ -47,7 +47,7 @@ def transitions(series: Series) -> Points:
         yield {names.PREVIOUS_STATE: old.value, names.STATE: new.value, **mode_field(mode)}, times
 
 
-def spared(series: Series) -> Points:
+def shadow_rejections(series: Series) -> Points:
     if (count := series.total().shadow_rejections) or _in_shadow(series):
         yield {}, count
 

@@ -19,15 +19,15 @@ from opentelemetry.trace import (
 
 from tripwatch._fork import SharedLock
 from tripwatch.core import checks
-from tripwatch.core.phases import Change, Closed, Outage, Phase, Ticket
+from tripwatch.core.phases import CallRecord, Closed, Outage, Phase, Transition
 from tripwatch.core.states import FAILURE, IGNORED, REJECTED, SLOW, SUCCESS, TIMEOUT, Outcome, State
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.faults import FaultLog
+from tripwatch.telemetry.limiter import SeriesLimiter
 from tripwatch.telemetry.metrics import meters_for
-from tripwatch.telemetry.outlets import Outlets, write
+from tripwatch.telemetry.providers import Providers, write
 from tripwatch.telemetry.readings import mode_field
-from tripwatch.telemetry.roster import Roster
 from tripwatch.telemetry.series import Source
 
 Subject: TypeAlias = Callable[..., object] | Fields | None
@@ -41,7 +41,7 @@ _ERRORS = frozenset({FAILURE, TIMEOUT, REJECTED})
 _noticing = SharedLock()
 
 
-class Reported(Ticket):
+class TracedCall(CallRecord):
     """One call, as telemetry knows it."""
 
     __slots__ = ("context", "notes", "span", "state", "subject")
@@ -56,7 +56,7 @@ class Reported(Ticket):
     """The context in which `span` is current."""
 
 
-class Notice(NamedTuple):
+class StateChangeSpan(NamedTuple):
     """The span of a state change, and its attributes."""
 
     span: Span
@@ -66,16 +66,19 @@ class Notice(NamedTuple):
 class Reporter:
     """No method raises: a fault in telemetry is logged and goes no further."""
 
-    __slots__ = ("_span_name", "faults", "outlets", "own_fields", "series")
+    __slots__ = ("_span_name", "faults", "own_fields", "providers", "series")
 
     def __init__(
-        self, name: str, outlets: Outlets, faults: FaultLog, roster: Roster | None
+        self, name: str, providers: Providers, faults: FaultLog, limiter: SeriesLimiter | None
     ) -> None:
-        self.outlets, self.faults = outlets, faults
-        meters, attributes = meters_for(outlets.config.meter_provider), outlets.config.attributes
+        self.providers, self.faults = providers, faults
+        meters, attributes = (
+            meters_for(providers.config.meter_provider),
+            providers.config.attributes,
+        )
         self.series = (
-            roster.series_for(meters, name, attributes)
-            if roster
+            limiter.series_for(meters, name, attributes)
+            if limiter
             else meters.series_for(name, attributes)
         )
         self.own_fields = self.series.fields
@@ -86,13 +89,13 @@ class Reporter:
     def enrol(self, source: Source) -> None:
         """Have collections read this breaker."""
         self.series.add(source)
-        if self.outlets.meters.stands_in and self.outlets.config.meter_provider is None:
-            self.outlets.meters.keep(self.series, source)
+        if self.providers.meters.stands_in and self.providers.config.meter_provider is None:
+            self.providers.meters.keep(self.series, source)
 
-    def call_started(self, call: Reported, outage: Outage | None = None) -> None:
+    def call_started(self, call: TracedCall, outage: Outage | None = None) -> None:
         """Start the call's span. With `outage`, the call is a rejection and links to the trip."""
         try:
-            tracer = self.outlets.tracer or self.outlets.find_tracer()
+            tracer = self.providers.tracer or self.providers.find_tracer()
             if tracer is None:
                 return
             context = get_current()
@@ -108,9 +111,9 @@ class Reporter:
         except Exception as fault:
             self.faults("tracing", fault)
 
-    def call_rejected(self, call: Reported, phase: Phase, error: Any) -> None:
+    def call_rejected(self, call: TracedCall, phase: Phase, error: Any) -> None:
         try:
-            if self.outlets.find_tracer() is None and self.outlets.logger_for(DEBUG) is None:
+            if self.providers.find_tracer() is None and self.providers.logger_for(DEBUG) is None:
                 return
         except Exception as fault:
             self.faults("logging", fault)
@@ -123,18 +126,18 @@ class Reporter:
 
     def call_ended(
         self,
-        call: Reported,
+        call: TracedCall,
         outcome: Outcome,
         duration: float,
         error_type: str | None = None,
         error: BaseException | None = None,
         attributes: Fields | None = None,
     ) -> None:
-        outlets = self.outlets
-        if outcome is not REJECTED and outlets.config.durations:
+        providers = self.providers
+        if outcome is not REJECTED and providers.config.durations:
             try:
                 labels = self.series.duration_labels(outcome, error_type)
-                outlets.meters.duration.record(duration, labels, call.context)
+                providers.meters.duration.record(duration, labels, call.context)
             except Exception as fault:
                 self.faults("the duration histogram", fault)
         span = call.span
@@ -151,7 +154,7 @@ class Reporter:
                 self.faults("tracing", fault)
         try:
             level = _LEVELS[outcome]
-            logger = outlets.logger_for(level)
+            logger = providers.logger_for(level)
             if logger is not None:
                 fields = self._fields(call) | self._ending(outcome, error_type, error, attributes)
                 if outcome is not REJECTED:
@@ -160,7 +163,7 @@ class Reporter:
         except Exception as fault:
             self.faults("logging", fault)
 
-    def _fields(self, call: Reported) -> dict[str, Any]:
+    def _fields(self, call: TracedCall) -> dict[str, Any]:
         fields = {**self.own_fields, names.STATE: str(call.state)}
         if callable(call.subject):
             fields[names.FUNCTION] = function_name(call.subject)
@@ -180,28 +183,28 @@ class Reporter:
         fields = {**(attributes or {}), names.OUTCOME: outcome.value}
         if error_type is not None:
             fields[names.ERROR_TYPE] = error_type
-            if error is not None and self.outlets.config.error_messages:
+            if error is not None and self.providers.config.error_messages:
                 try:
                     fields[names.ERROR_MESSAGE] = checks.printable(str(error))
                 except Exception as fault:
                     self.faults("an exception's __str__", fault)
         return fields
 
-    def notice(self, change: Change) -> Notice:
+    def notice(self, change: Transition) -> StateChangeSpan:
         """The change's span, started by whoever needs it first.
 
         A rejection on another thread can need the link before the trip's turn to be reported.
         """
-        if not isinstance(change.notice, Notice):
+        if not isinstance(change.notice, StateChangeSpan):
             with _noticing.lock:
-                if not isinstance(change.notice, Notice):
+                if not isinstance(change.notice, StateChangeSpan):
                     fields = self._change_fields(change)
                     # Set first, in case a span processor calls the breaker.
-                    change.notice = Notice(INVALID_SPAN, fields)
-                    change.notice = Notice(self._start_change_span(change, fields), fields)
+                    change.notice = StateChangeSpan(INVALID_SPAN, fields)
+                    change.notice = StateChangeSpan(self._start_change_span(change, fields), fields)
         return change.notice
 
-    def _change_fields(self, change: Change) -> Fields:
+    def _change_fields(self, change: Transition) -> Fields:
         event = change.event
         fields = {
             **self.own_fields,
@@ -217,13 +220,13 @@ class Reporter:
             fields[names.WAIT] = round(event.wait, 6)
         return fields
 
-    def _start_change_span(self, change: Change, fields: Fields) -> Span:
+    def _start_change_span(self, change: Transition, fields: Fields) -> Span:
         try:
-            tracer = self.outlets.find_tracer()
+            tracer = self.providers.find_tracer()
             if tracer is None:
                 return INVALID_SPAN
             cause = change.cause
-            parent = cause.context if isinstance(cause, Reported) else None
+            parent = cause.context if isinstance(cause, TracedCall) else None
             return tracer.start_span(
                 f"{names.STATE_CHANGE_EVENT} {change.event.name}",
                 context=parent or change.trace_context,
@@ -234,7 +237,7 @@ class Reporter:
             self.faults("tracing", fault)
             return INVALID_SPAN
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: Transition) -> None:
         span, fields = self.notice(change)
         try:
             span.end()
@@ -245,7 +248,7 @@ class Reporter:
 
     def log(self, level: int, event: str, fields: Fields, span: Span | None = None) -> None:
         try:
-            if (logger := self.outlets.logger_for(level)) is not None:
+            if (logger := self.providers.logger_for(level)) is not None:
                 write(logger, level, event, {**self.own_fields, **fields, **trace_ids(span)})
         except Exception as fault:
             self.faults("logging", fault)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tripwatch._fork import SharedLock
 from tripwatch.core.states import IGNORED, Outcome, Snapshot
-from tripwatch.core.tally import Tally
+from tripwatch.core.totals import Totals
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 
@@ -18,7 +18,7 @@ registry = SharedLock()
 
 
 class Source(Protocol):
-    tally: Tally
+    totals: Totals
 
     def observe(self) -> Snapshot: ...
 
@@ -31,7 +31,7 @@ class Series:
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
         self.room = ERROR_TYPES
-        self._members: list[tuple[Callable[[], Source | None], Tally]] = []
+        self._members: list[tuple[Callable[[], Source | None], Totals]] = []
         self._prune_at = 8
         self._labels: dict[object, Fields] = {}
 
@@ -39,29 +39,29 @@ class Series:
         with registry.lock:
             if len(self._members) >= self._prune_at:
                 self._prune(keep_totals=True)
-            self._members.append((weakref.ref(source), source.tally))
+            self._members.append((weakref.ref(source), source.totals))
 
     def after_fork(self) -> None:
         self._prune(keep_totals=False)
 
     def _prune(self, *, keep_totals: bool) -> None:
-        """Fold the breakers that have died into one tally."""
-        retired, living = Tally(), []
-        for source, tally in self._members:
+        """Fold the breakers that have died into one `Totals`."""
+        retired, living = Totals(), []
+        for source, totals in self._members:
             if source() is not None:
-                living.append((source, tally))
+                living.append((source, totals))
             elif keep_totals:
-                retired.absorb(tally)
+                retired.absorb(totals)
         self._members = [(lambda: None, retired), *living]
         self._prune_at = 2 * len(living) + 8
 
     def snapshots(self) -> list[Snapshot]:
         return [source.observe() for ref, _ in self._members if (source := ref())]
 
-    def total(self) -> Tally:
-        total = Tally()
-        for _, tally in self._members:
-            total.absorb(tally)
+    def total(self) -> Totals:
+        total = Totals()
+        for _, totals in self._members:
+            total.absorb(totals)
         return total
 
     def duration_labels(self, outcome: Outcome, error_type: str | None) -> Fields:

@@ -36,13 +36,18 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
     ("method", "line", "broken", "invariant"),
     [
         ("succeeded", "phase is not self.phase", "False", "a stale result moves nothing"),
-        ("delivered", "ticket.phase is self.phase", "True", "closing takes enough probes"),
+        ("delivered", "call.phase is self.phase", "True", "closing takes enough probes"),
         ("_count_against", "phase is not self.phase", "False", "a stale result moves nothing"),
-        ("_has_place", "while phase.places", "while False", "a healthy dependency leads back"),
-        ("_has_place", ">= HUNG_PROBE_INTERVAL", "< 0", "a healthy dependency leads back"),
-        ("_has_place", ">= HUNG_PROBE_INTERVAL", ">= 0", "hung probes do not pile up"),
-        ("_has_place", ">= policy.probes", "> policy.probes", "probes stay within their limit"),
-        ("released", "phase.places.pop(ticket, None)", "pass", "an answered call holds nothing"),
+        (
+            "_has_free_slot",
+            "while phase.probe_slots",
+            "while False",
+            "a healthy dependency leads back",
+        ),
+        ("_has_free_slot", ">= HUNG_PROBE_INTERVAL", "< 0", "a healthy dependency leads back"),
+        ("_has_free_slot", ">= HUNG_PROBE_INTERVAL", ">= 0", "hung probes do not pile up"),
+        ("_has_free_slot", ">= policy.probes", "> policy.probes", "probes stay within their limit"),
+        ("released", "phase.probe_slots.pop(call, None)", "pass", "an answered call holds nothing"),
     ],
 )
 def test_the_search_fails_when_a_safeguard_is_removed_from_the_source(

@@ -84,8 +84,8 @@ class Pair:
     def finish(self, call, ending):
         outcome = (ERRORS | RESULTS)[ending]
         if outcome == "cancelled":
-            # The gate's totals, since a snapshot would let time act.
-            timed_out = self.real._gate.tally.calls["timeout"] > self.naive.totals["timeout"]
+            # The engine's totals, since a snapshot would let time act.
+            timed_out = self.real._engine.totals.calls["timeout"] > self.naive.totals["timeout"]
             outcome = "timeout" if timed_out else "ignored"
             assert outcome in self.naive.meanings_of_cancelling(call)
         self.naive.end(call, outcome)

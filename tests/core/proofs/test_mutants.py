@@ -1,6 +1,9 @@
 from proofs.mutants import Survivor, complaints, explained
 
-FIRST, SECOND = Survivor("ramp.Ramp.share", "a  =>  b"), Survivor("pace.Pace.usual", "c  =>  d")
+FIRST, SECOND = (
+    Survivor("ramp.Ramp.share", "a  =>  b"),
+    Survivor("latency.LatencyAverage.usual", "c  =>  d"),
+)
 
 
 def test_a_run_passes_with_95_percent_killed_and_every_survivor_explained():
@@ -11,7 +14,7 @@ def test_a_run_passes_with_95_percent_killed_and_every_survivor_explained():
 def test_a_run_fails_on_a_new_survivor_and_on_an_explanation_that_is_no_longer_needed():
     assert complaints([FIRST], 100, {SECOND}) == [
         "Kill or explain: ['ramp.Ramp.share', 'a  =>  b']",
-        "No longer survives: ['pace.Pace.usual', 'c  =>  d']",
+        "No longer survives: ['latency.LatencyAverage.usual', 'c  =>  d']",
     ]
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from tripwatch._collector import is_finalising
 from tripwatch._fork import tell_of_forks
+from tripwatch._gc import is_finalising
 from tripwatch.fallbacks.handler import finish
 from tripwatch.fallbacks.queues.storage import Cursor, QueueError, Storage
 

@@ -9,7 +9,7 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.queues.storage import Depth, QueueError
 from tripwatch.telemetry.metrics import Meters
-from tripwatch.telemetry.outlets import Outlets
+from tripwatch.telemetry.providers import Providers
 from tripwatch.telemetry.reporter import Reporter
 
 # A queue that is out of reach must not use up the time that a collection has.
@@ -19,7 +19,7 @@ TIMEOUT = 1.0
 _live: dict["ref[Gauges]", None] = {}
 
 
-class Gauges(Outlets):
+class Gauges(Providers):
     """Follows a breaker's `Telemetry` to whichever meter that means, for as long as it lives."""
 
     __slots__ = ("_faults", "_labels", "_measure")
@@ -27,7 +27,7 @@ class Gauges(Outlets):
     def __init__(
         self, name: str, measure: "WeakMethod[Callable[[float], Depth]]", reporter: Reporter
     ) -> None:
-        config = reporter.outlets.config
+        config = reporter.providers.config
         self._labels = {**(config.attributes or {}), names.QUEUE_NAME: name}
         self._measure, self._faults = measure, reporter.faults
         super().__init__(config)

@@ -39,7 +39,7 @@ class Queue:
                 f"queue {self.name!r} already has another function called {name!r}; give each "
                 "Defer a `name` of its own"
             )
-        reporter = target.gate.reporter if target.gate else None
+        reporter = target.engine.reporter if target.engine else None
         if self._gauges is None and reporter is not None:
             self._gauges = Gauges(self.name, weakref.WeakMethod(self._measure), reporter)
 

@@ -61,7 +61,7 @@ class Replayer:
 
     def voice(self, function: str = "") -> Voice:
         target = self.functions.get(function) or next(iter(self.functions.copy().values()), None)
-        return Voice(target.gate if target else None)
+        return Voice(target.engine if target else None)
 
     def check_runnable(self, on_loop: bool) -> None:
         for name, target in self.functions.copy().items():
@@ -242,7 +242,7 @@ def _is_closed(target: Target) -> bool:
 def _is_shut(target: Target) -> bool:
     """Asked first, so that a worker's looking adds nothing to the count of rejections."""
     return any(
-        breaker.state is State.OPEN and not breaker._gate.settings.shadow
+        breaker.state is State.OPEN and not breaker._engine.settings.shadow
         for breaker in target.breakers
     )
 

@@ -10,7 +10,7 @@ NAMED_MEMBERS = 200
 ERROR_TYPES_PER_MEMBER = 3
 
 
-class Roster:
+class SeriesLimiter:
     """Gives a group's first keys a series each, and all later ones a single series to share."""
 
     def __init__(self, group: str) -> None:

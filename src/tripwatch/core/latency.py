@@ -7,7 +7,7 @@ ASSUMED = 0.2
 SHORTEST_HANG = 0.05
 
 
-class Pace:
+class LatencyAverage:
     __slots__ = ("average", "last_success", "samples")
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ _STANDARD = (logging.Logger, logging.LoggerAdapter)
 _get_global_tracer = ProxyTracerProvider().get_tracer
 
 
-class Outlets:
+class Providers:
     """Settled once where it can be, so that a signal which is off costs next to nothing."""
 
     __slots__ = (
@@ -36,7 +36,7 @@ class Outlets:
 
     stand_ins: ClassVar[Telemetry] = Telemetry()
     """What tests put in place of the global providers."""
-    _all: ClassVar["WeakSet[Outlets]"] = WeakSet()
+    _all: ClassVar["WeakSet[Providers]"] = WeakSet()
 
     tracer: Tracer | None
     awaits_tracer: bool
@@ -50,8 +50,8 @@ class Outlets:
     @classmethod
     def redirect(cls, stand_ins: Telemetry) -> None:
         cls.stand_ins = stand_ins
-        for outlets in list(cls._all):
-            outlets.connect()
+        for providers in list(cls._all):
+            providers.connect()
 
     def connect(self) -> None:
         config, stand_ins = self.config, self.stand_ins

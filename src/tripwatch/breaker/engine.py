@@ -13,23 +13,23 @@ from tripwatch.breaker.settings import Settings
 from tripwatch.breaker.workers import Workers
 from tripwatch.core import phases
 from tripwatch.core.backoff import jitter_source
+from tripwatch.core.latency import LatencyAverage
 from tripwatch.core.machine import Machine
-from tripwatch.core.pace import Pace
 from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase
 from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, REJECTED, Snapshot
-from tripwatch.core.tally import Tally
+from tripwatch.core.totals import Totals
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.faults import FaultLog
-from tripwatch.telemetry.outlets import Outlets
+from tripwatch.telemetry.limiter import SeriesLimiter
+from tripwatch.telemetry.providers import Providers
 from tripwatch.telemetry.readings import mode_field
 from tripwatch.telemetry.reporter import Reporter, Subject
-from tripwatch.telemetry.roster import Roster
 
 DEFAULT_WORKERS = 64
 
 
-class Gate:
+class Engine:
     """A machine with its lock, clock and totals. Adapters call `admit` and settle the `Call`."""
 
     __slots__ = (
@@ -37,15 +37,15 @@ class Gate:
         "clock",
         "faults",
         "in_flight",
+        "latency",
         "lock",
         "machine",
         "name",
         "outbox",
-        "pace",
         "reporter",
         "settings",
-        "spared",
-        "tally",
+        "shadow_admitted",
+        "totals",
         "workers",
     )
 
@@ -55,20 +55,22 @@ class Gate:
         settings: Settings,
         telemetry: Telemetry | None,
         clock: Callable[[], float],
-        roster: Roster | None,
+        limiter: SeriesLimiter | None,
     ) -> None:
         self.name, self.settings, self.clock = name, settings, clock
         # Re-entrant, because the collector can finalise a guarded generator at any line.
         self.lock = threading.RLock()
         self.in_flight: set[Call] = set()
         self.workers: Workers | None = None
-        self.spared: set[Call] | None = None
+        self.shadow_admitted: set[Call] | None = None
         """Calls in flight that only shadow mode let in. They hold no `max_concurrent` place."""
-        self.tally, self.pace = Tally(), Pace()
-        outlets = None if telemetry is None else Outlets(telemetry)
-        self.faults = FaultLog(name, outlets)
-        self.reporter = None if outlets is None else Reporter(name, outlets, self.faults, roster)
-        self.outbox = Outbox(self.tally, self.reporter, self.faults)
+        self.totals, self.latency = Totals(), LatencyAverage()
+        providers = None if telemetry is None else Providers(telemetry)
+        self.faults = FaultLog(name, providers)
+        self.reporter = (
+            None if providers is None else Reporter(name, providers, self.faults, limiter)
+        )
+        self.outbox = Outbox(self.totals, self.reporter, self.faults)
         self.outbox.listener = settings.on_state_change
         self.machine = Machine(name, settings, clock(), self.outbox.post, self.outbox.post_fault)
         tell_of_forks(self)
@@ -79,7 +81,7 @@ class Gate:
         """A call that must be settled, or a `RejectedError`."""
         # Filled in here, since an `__init__` would add a tenth to the cost of a call.
         call = Call()
-        call.gate = self
+        call.engine = self
         call.subject = subject
         call.span = call.context = call.notes = call.first_item_after = None
         call.phase = self.machine.unwatched
@@ -135,7 +137,7 @@ class Gate:
             if error is None or settings.shadow:
                 self._let_in(call, on_worker, error)
                 return None
-            self.tally.calls[REJECTED] += 1
+            self.totals.calls[REJECTED] += 1
         finally:
             lock.release()
         if (hear := verdicts.get()) is not None:
@@ -155,16 +157,16 @@ class Gate:
         """If so, the probe answers for this call."""
         return any(each.phase is phase and each in self.in_flight for each in running_probes.get())
 
-    def _let_in(self, call: Call, on_worker: bool, spared: RejectedError | None) -> None:
+    def _let_in(self, call: Call, on_worker: bool, shadow_admitted: RejectedError | None) -> None:
         self.in_flight.add(call)
-        if spared is not None:
-            self.tally.shadow_rejections += 1
-            self.spared = self.spared or set()
-            self.spared.add(call)
+        if shadow_admitted is not None:
+            self.totals.shadow_rejections += 1
+            self.shadow_admitted = self.shadow_admitted or set()
+            self.shadow_admitted.add(call)
             call.notes = {
                 **(call.notes or {}),
                 names.WOULD_REJECT: True,
-                names.REASON: spared.reason,
+                names.REASON: shadow_admitted.reason,
             }
         if on_worker:
             self.workers = self.workers or Workers(self.name)
@@ -173,7 +175,7 @@ class Gate:
 
     def _over_limit(self, on_worker: bool) -> ConcurrencyLimitError | None:
         limit = self.settings.max_concurrent
-        if limit and self._active() - len(self.spared or ()) >= limit:
+        if limit and self._active() - len(self.shadow_admitted or ()) >= limit:
             return ConcurrencyLimitError(self.name, limit)
         if on_worker and self.workers and len(self.workers.busy) >= self._worker_limit():
             return ConcurrencyLimitError(self.name, self._worker_limit())
@@ -216,20 +218,20 @@ class Gate:
             mode=self.machine.mode,
             reason=None if isinstance(phase, Closed) else phase.outage.reason,
             retry_after=phases.retry_after(phase, now),
-            calls=self.tally.calls.copy(),
+            calls=self.totals.calls.copy(),
             active=self._active(),
             pressure=phases.pressure(phase, now),
             admitted_share=phases.admitted_share(phase, now) if self.settings.ramp_up else None,
-            last_opened=self.tally.last_opened or None,
+            last_opened=self.totals.last_opened or None,
         )
 
     def after_fork(self) -> None:
         """The child keeps the circuit's state, but none of the parent's calls or totals."""
         self.lock = threading.RLock()
         self.in_flight.clear()
-        self.workers = self.spared = None
+        self.workers = self.shadow_admitted = None
         self.machine.forget_calls()
-        self.tally.clear()
+        self.totals.clear()
         self.outbox.after_fork()
 
 

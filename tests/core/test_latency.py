@@ -1,13 +1,13 @@
 import pytest
 
-from tripwatch.core.pace import Pace
+from tripwatch.core.latency import LatencyAverage
 
 
 def pace_after(*durations):
-    pace = Pace()
+    latency = LatencyAverage()
     for took in durations:
-        pace.succeeded(0, took)
-    return pace
+        latency.succeeded(0, took)
+    return latency
 
 
 def test_the_usual_call_is_assumed_until_there_are_ten():
@@ -20,13 +20,13 @@ def test_each_later_call_moves_the_average_a_tenth_of_the_way():
 
 
 def test_with_slow_after_only_a_call_that_ran_past_it_was_hung():
-    assert [Pace().was_hung(5, now, 2) for now in (7, 7.5)] == [False, True]
+    assert [LatencyAverage().was_hung(5, now, 2) for now in (7, 7.5)] == [False, True]
 
 
 def test_otherwise_it_must_have_run_twice_the_usual_call_and_50_ms():
     assert [pace_after(*[1] * 10).was_hung(5, now, None) for now in (6.5, 7)] == [False, True]
     assert [pace_after(*[0] * 10).was_hung(0, now, None) for now in (0.04, 0.05)] == [False, True]
-    assert Pace().was_hung(-5, -4, None)
+    assert LatencyAverage().was_hung(-5, -4, None)
 
 
 def test_a_success_meanwhile_shows_that_the_dependency_was_not_hung():

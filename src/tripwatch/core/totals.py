@@ -3,7 +3,7 @@
 from tripwatch.core.states import Mode, Outcome, State
 
 
-class Tally:
+class Totals:
     __slots__ = ("calls", "last_opened", "shadow_rejections", "transitions")
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class Tally:
     def count_transition(self, key: tuple[State, State, Mode], times: int = 1) -> None:
         self.transitions[key] = self.transitions.get(key, 0) + times
 
-    def absorb(self, other: "Tally") -> None:
+    def absorb(self, other: "Totals") -> None:
         # Copied first, since `other` may be counting on another thread.
         for outcome, calls in other.calls.copy().items():
             self.calls[outcome] += calls
