@@ -1,43 +1,59 @@
-"""Starting afresh in a forked child, where the parent's other threads and their locks are gone."""
+"""The one place that hears of forks. A child has none of its parent's other threads, so a lock
+that one of them held would stay taken for ever.
+"""
 
 import os
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 from weakref import WeakSet
 
+T = TypeVar("T")
 
-class ForkAware(Protocol):
+
+class Resettable(Protocol):
     def after_fork(self) -> None: ...
 
 
-_aware: WeakSet[ForkAware] = WeakSet()
+_resettable: WeakSet[Resettable] = WeakSet()
 
 
-def on_fork(action: Callable[[], object]) -> None:
-    if hasattr(os, "register_at_fork"):  # Windows cannot fork.
-        os.register_at_fork(after_in_child=action)
-
-
-def tell_of_forks(thing: ForkAware) -> None:
+def reset_after_fork(thing: Resettable) -> None:
     """Call `thing.after_fork()` in each child, for as long as it lives."""
-    _aware.add(thing)
+    _resettable.add(thing)
 
 
-def _tell_all() -> None:
-    for thing in list(_aware):
+def on_fork(in_child: Callable[[], object], **hooks: Callable[[], object]) -> None:
+    """Call a function in each child, after all objects are reset. It may start threads.
+
+    `hooks` are the other arguments of `os.register_at_fork`.
+    """
+    if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+        os.register_at_fork(after_in_child=in_child, **hooks)
+
+
+class PerProcess(Generic[T]):
+    """Holds a `value` that a forked child makes anew."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.value = self._make()
+
+
+class ForkSafeLock(PerProcess["threading.RLock"]):
+    """A re-entrant lock that a forked child finds free. Use it as `with lock.value:`."""
+
+    def __init__(self) -> None:
+        super().__init__(threading.RLock)
+
+
+def _reset_all() -> None:
+    for thing in list(_resettable):
         thing.after_fork()
 
 
-on_fork(_tell_all)
-
-
-class SharedLock:
-    """A re-entrant lock that a forked child finds free."""
-
-    def __init__(self) -> None:
-        self.after_fork()
-        tell_of_forks(self)
-
-    def after_fork(self) -> None:
-        self.lock = threading.RLock()
+on_fork(_reset_all)

@@ -12,7 +12,7 @@ from tripwatch.breaker.contention import wait_for
 from tripwatch.core.phases import HalfOpen
 from tripwatch.core.states import FAILURE, HALF_OPEN, IGNORED, SLOW, SUCCESS, TIMEOUT, Outcome
 from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.reporter import TracedCall
 
 if TYPE_CHECKING:

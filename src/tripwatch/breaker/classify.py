@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from tripwatch.breaker.errors import RejectedError
+from tripwatch.breaker.statuses import GRPC_FAILURES, GRPC_TIMEOUT, is_http_failure
 from tripwatch.core import checks
-from tripwatch.core.statuses import GRPC_FAILURES, GRPC_TIMEOUT, is_http_failure
 
 ErrorTest: TypeAlias = Callable[[Any], object]
 ErrorFilter: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | ErrorTest

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tripwatch._fork import on_fork, tell_of_forks
+from tripwatch._fork import on_fork, reset_after_fork
 from tripwatch.breaker.call import Call, running_probes, verdicts
 from tripwatch.breaker.contention import wait_for
 from tripwatch.breaker.errors import CircuitOpenError, ConcurrencyLimitError, RejectedError
@@ -73,7 +73,7 @@ class Engine:
         self.outbox = Outbox(self.totals, self.reporter, self.faults)
         self.outbox.listener = settings.on_state_change
         self.machine = Machine(name, settings, clock(), self.outbox.post, self.outbox.post_fault)
-        tell_of_forks(self)
+        reset_after_fork(self)
         if self.reporter is not None:
             self.reporter.enrol(self)
 

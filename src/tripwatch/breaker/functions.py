@@ -14,7 +14,7 @@ from tripwatch.breaker.permit import Permit
 from tripwatch.breaker.streams import guard_async_generator, guard_generator
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout, run_on_worker
 from tripwatch.core.states import CLOSED, IGNORED, SUCCESS
-from tripwatch.telemetry.reporter import function_name
+from tripwatch.telemetry.fields import function_name
 
 Function = Callable[..., Any]
 

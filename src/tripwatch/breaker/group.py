@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import TypeAlias, Unpack
 
-from tripwatch._fork import tell_of_forks
+from tripwatch._fork import reset_after_fork
 from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.settings import DEFAULT_TELEMETRY, Options, check_fixtures
 from tripwatch.core import checks
@@ -45,7 +45,7 @@ class BreakerGroup:
         self._limiter = SeriesLimiter(self.name)
         self._members: OrderedDict[Hashable, _Member] = OrderedDict()
         self.after_fork()
-        tell_of_forks(self)
+        reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

@@ -6,7 +6,7 @@ from tripwatch.breaker.call import Call, Scope
 from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 
 
 class Permit:

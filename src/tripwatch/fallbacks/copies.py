@@ -9,7 +9,7 @@ from io import BytesIO
 from types import FunctionType
 from typing import Any
 
-from tripwatch.core.statuses import is_http_failure
+from tripwatch.breaker.statuses import is_http_failure
 from tripwatch.fallbacks.target import is_lazy
 
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})

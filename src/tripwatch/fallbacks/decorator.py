@@ -25,7 +25,7 @@ from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co, finish
 from tripwatch.fallbacks.signals import Voice
 from tripwatch.fallbacks.target import Target, too_lazy
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
 
 P = ParamSpec("P")

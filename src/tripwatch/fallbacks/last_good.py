@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from cachetools import TTLCache
 
-from tripwatch._fork import tell_of_forks
+from tripwatch._fork import reset_after_fork
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names
@@ -19,7 +19,7 @@ from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.keys import key_for
 from tripwatch.fallbacks.signals import Voice
 from tripwatch.fallbacks.target import Target
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
 
@@ -48,7 +48,7 @@ class LastGood(Handler[Never]):
         )
         self._warned: WeakSet[Target] = WeakSet()
         self._lock = threading.RLock()
-        tell_of_forks(self)
+        reset_after_fork(self)
 
     def after_fork(self) -> None:
         if not self._lock.acquire(blocking=False):  # Another thread was halfway through a change.

@@ -8,7 +8,7 @@ from io import IOBase
 
 from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.functions import Function, is_kind
-from tripwatch.telemetry.reporter import function_name
+from tripwatch.telemetry.fields import function_name
 
 
 class Target:

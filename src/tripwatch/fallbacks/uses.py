@@ -5,13 +5,13 @@ from weakref import WeakSet
 
 from opentelemetry.metrics import CallbackOptions, Observation
 
-from tripwatch._fork import SharedLock, tell_of_forks
+from tripwatch._fork import ForkSafeLock, reset_after_fork
 from tripwatch.fallbacks import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.metrics import Meters
 
 _all: "WeakSet[Uses]" = WeakSet()
-_counting = SharedLock()
+_counting = ForkSafeLock()
 
 
 class Uses:
@@ -20,14 +20,14 @@ class Uses:
     def __init__(self, meters: Meters) -> None:
         self._meters = meters
         self._counts: Counter[tuple[tuple[str, str | float], ...]] = Counter()
-        tell_of_forks(self)
+        reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._counts = Counter(dict.fromkeys(self._counts, 0))
 
     def _observe(self, options: CallbackOptions) -> list[Observation]:
         totals: Counter[tuple[tuple[str, str | float], ...]] = Counter()
-        with _counting.lock:
+        with _counting.value:
             for uses in _all:
                 if self._meters.serves(uses._meters):
                     totals.update(uses._counts)
@@ -35,7 +35,7 @@ class Uses:
 
     @classmethod
     def add(cls, meters: Meters, labels: Fields, times: int) -> None:
-        with _counting.lock:
+        with _counting.value:
             if is_new := names.FALLBACKS not in meters.extras:
                 _all.add(meters.extras.setdefault(names.FALLBACKS, cls(meters)))
             uses: Uses = meters.extras[names.FALLBACKS]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from tripwatch.breaker.engine import Engine
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.providers import stdlib_logger, write
 
 

@@ -15,7 +15,7 @@ from tripwatch.core.latency import SHORTEST_HANG
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT, Outcome
 from tripwatch.grpc.retry_info import requested_wait
 from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 
 StartTimer: TypeAlias = Callable[[float, Callable[[], None]], Callable[[], object]]
 """Takes a delay and an action, and returns what stops the timer."""

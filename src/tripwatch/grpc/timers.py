@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from tripwatch._fork import tell_of_forks
+from tripwatch._fork import reset_after_fork
 
 
 class Timers:
     def __init__(self) -> None:
         self.after_fork()
-        tell_of_forks(self)
+        reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._changed = threading.Condition()

@@ -18,11 +18,11 @@ from tripwatch.breaker import errors
 from tripwatch.breaker.call import Call
 from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.group import BreakerGroup, Breakers, check_breakers
+from tripwatch.breaker.statuses import is_http_failure
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT, Outcome
-from tripwatch.core.statuses import is_http_failure
 from tripwatch.http.retry_after import retry_after
 from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 
 FAILURE_STATUSES = frozenset(filter(is_http_failure, range(100, 1000)))
 LATE_BODY = "the body did not come within the breaker's timeout"

@@ -7,16 +7,10 @@ from contextlib import suppress
 
 from tripwatch.core import checks
 from tripwatch.telemetry import names
+from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.providers import Providers, stdlib_logger, write
 
 QUIET_SECONDS = 60.0
-
-
-def error_type_of(error: BaseException) -> str:
-    kind = type(error)
-    if kind.__module__ == "builtins":
-        return kind.__qualname__
-    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 class FaultLog:

@@ -18,7 +18,7 @@ class SeriesLimiter:
         self._series: dict[str, Series] = {}
 
     def series_for(self, meters: Meters, name: str, attributes: Fields | None) -> Series:
-        with registry.lock:
+        with registry.value:
             if name not in self._series and (
                 len(self._series) >= NAMED_MEMBERS_PER_GROUP
                 or len(meters.named_members) >= NAMED_MEMBERS

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
-from tripwatch._fork import SharedLock, on_fork
+from tripwatch._fork import ForkSafeLock, on_fork
 from tripwatch.telemetry import names, readings
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.series import Series, Source, registry
@@ -72,7 +72,7 @@ class Meters:
         combine: Callable[[list[float]], float],
         options: CallbackOptions,
     ) -> list[Observation]:
-        with registry.lock:
+        with registry.value:
             every_series = [
                 series
                 for meters in _meters.values()
@@ -88,7 +88,7 @@ class Meters:
 
     def series_for(self, name: str, attributes: Fields | None) -> Series:
         fields = dict(sorted({**(attributes or {}), names.NAME: name}.items()))
-        with registry.lock:
+        with registry.value:
             return self.series.setdefault(
                 tuple(fields.items()) if attributes else name, Series(fields)
             )
@@ -101,7 +101,7 @@ class Meters:
 
 
 _meters: WeakKeyDictionary[MeterProvider, Meters] = WeakKeyDictionary()
-_making = SharedLock()
+_making = ForkSafeLock()
 
 
 def meters_for(provider: MeterProvider | None) -> Meters:
@@ -110,9 +110,9 @@ def meters_for(provider: MeterProvider | None) -> Meters:
     meters = _meters.get(provider)
     if meters is None:
         # Not under `registry`: making an instrument waits for a collection, which takes that lock.
-        with _making.lock:
+        with _making.value:
             meters = _meters.get(provider) or Meters(provider, was_global=provider is current)
-            with registry.lock:
+            with registry.value:
                 _meters[provider] = meters
     return meters
 

@@ -1,7 +1,6 @@
 """Turning one breaker's calls and state changes into spans, durations and log records."""
 
 from collections.abc import Callable
-from functools import partial
 from logging import DEBUG, INFO, WARNING
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,13 +16,14 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from tripwatch._fork import SharedLock
+from tripwatch._fork import ForkSafeLock
 from tripwatch.core import checks
 from tripwatch.core.phases import CallRecord, Closed, Outage, Phase, Transition
 from tripwatch.core.states import FAILURE, IGNORED, REJECTED, SLOW, SUCCESS, TIMEOUT, Outcome, State
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.faults import FaultLog
+from tripwatch.telemetry.fields import function_name
 from tripwatch.telemetry.limiter import SeriesLimiter
 from tripwatch.telemetry.metrics import meters_for
 from tripwatch.telemetry.providers import Providers, write
@@ -38,7 +38,7 @@ _LEVELS = {
     **dict.fromkeys((SLOW, FAILURE, TIMEOUT), INFO),
 }
 _ERRORS = frozenset({FAILURE, TIMEOUT, REJECTED})
-_noticing = SharedLock()
+_noticing = ForkSafeLock()
 
 
 class TracedCall(CallRecord):
@@ -196,7 +196,7 @@ class Reporter:
         A rejection on another thread can need the link before the trip's turn to be reported.
         """
         if not isinstance(change.notice, StateChangeSpan):
-            with _noticing.lock:
+            with _noticing.value:
                 if not isinstance(change.notice, StateChangeSpan):
                     fields = self._change_fields(change)
                     # Set first, in case a span processor calls the breaker.
@@ -252,15 +252,6 @@ class Reporter:
                 write(logger, level, event, {**self.own_fields, **fields, **trace_ids(span)})
         except Exception as fault:
             self.faults("logging", fault)
-
-
-def function_name(function: object) -> str:
-    """Never its repr, which shows a partial's arguments or an object's fields."""
-    while isinstance(function, partial):
-        function = function.func
-    name = getattr(function, "__qualname__", None) or type(function).__qualname__
-    module = getattr(function, "__module__", None)
-    return f"{module}.{name}" if module else name
 
 
 def is_unsampled(context: Context | None = None) -> bool:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
-from tripwatch._fork import SharedLock
+from tripwatch._fork import ForkSafeLock
 from tripwatch.core.states import IGNORED, Outcome, Snapshot
 from tripwatch.core.totals import Totals
 from tripwatch.telemetry import names
@@ -13,7 +13,7 @@ from tripwatch.telemetry.config import Fields
 ERROR_TYPES = 12
 OTHER = "_OTHER"
 
-registry = SharedLock()
+registry = ForkSafeLock()
 """Guards which series exist, and who belongs to them."""
 
 
@@ -36,7 +36,7 @@ class Series:
         self._labels: dict[object, Fields] = {}
 
     def add(self, source: Source) -> None:
-        with registry.lock:
+        with registry.value:
             if len(self._members) >= self._prune_at:
                 self._prune(keep_totals=True)
             self._members.append((weakref.ref(source), source.totals))

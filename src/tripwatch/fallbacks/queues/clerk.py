@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from tripwatch._fork import tell_of_forks
+from tripwatch._fork import reset_after_fork
 from tripwatch._gc import is_finalising
 from tripwatch.fallbacks.handler import finish
 from tripwatch.fallbacks.queues.storage import Cursor, QueueError, Storage
@@ -23,7 +23,7 @@ class Clerk:
     def __init__(self, name: str, storage: Storage, timeout: float) -> None:
         self._name, self._storage, self.timeout = name, storage, timeout
         self.after_fork()
-        tell_of_forks(self)
+        reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from weakref import WeakSet
 
 from tripwatch._extras import needs_extra
-from tripwatch._fork import tell_of_forks
+from tripwatch._fork import reset_after_fork
 from tripwatch.fallbacks.names import SET_ASIDE, WAITING
 from tripwatch.fallbacks.queues.record import DeferredCall, decode
 from tripwatch.fallbacks.queues.storage import Entry, QueueError
@@ -85,7 +85,7 @@ class RabbitMQStorage:
         self._parameters.blocked_connection_timeout = timeout
         self._queues = {WAITING: name, SET_ASIDE: f"{name}.set-aside"}
         self.after_fork()
-        tell_of_forks(self)
+        reset_after_fork(self)
 
     def after_fork(self) -> None:
         """The parent's connection is left alone."""

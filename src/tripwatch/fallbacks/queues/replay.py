@@ -30,7 +30,7 @@ from tripwatch.fallbacks.queues.record import DeferredCall
 from tripwatch.fallbacks.queues.storage import Cursor, Storage, entry_for
 from tripwatch.fallbacks.signals import Voice
 from tripwatch.fallbacks.target import Target
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
 MAX_DOUBLINGS = 6

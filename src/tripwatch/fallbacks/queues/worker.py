@@ -8,7 +8,7 @@ from typing import Self
 from tripwatch.fallbacks.handler import finish
 from tripwatch.fallbacks.queues.pacer import Pacer
 from tripwatch.fallbacks.queues.replay import Replayer
-from tripwatch.telemetry.faults import error_type_of
+from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, REASON
 
 # After this many calls it starts from the front again, where some may have become ready.

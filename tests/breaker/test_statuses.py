@@ -1,4 +1,4 @@
-from tripwatch.core.statuses import is_http_failure
+from tripwatch.breaker.statuses import is_http_failure
 
 
 def test_overload_and_server_errors_are_failures_but_not_implemented_is_an_answer():
