@@ -5,6 +5,14 @@ from tripwatch import CircuitBreaker, ConsecutiveFailures
 from tripwatch.testing import FakeClock, capture_telemetry
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_run_folder(tmp_path_factory):
+    """Keeps the programs that tests start away from the user's real services."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRIPWATCH_RUN_DIR", str(tmp_path_factory.mktemp("run")))
+        yield
+
+
 @pytest.fixture
 def clock():
     return FakeClock()

@@ -27,8 +27,8 @@ from tripwatch.telemetry.config import Telemetry
 
 if TYPE_CHECKING:
     from tripwatch.config import load
+    from tripwatch.export.setup import setup_telemetry
     from tripwatch.fallbacks import fallback
-    from tripwatch.telemetry.setup import setup_telemetry
 
 __all__ = [
     "Backoff",
@@ -59,7 +59,7 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import tripwatch` quick and free of the SDK.
-_LAZY = {"fallback": "fallbacks", "load": "config", "setup_telemetry": "telemetry.setup"}
+_LAZY = {"fallback": "fallbacks", "load": "config", "setup_telemetry": "export.setup"}
 
 if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
 

@@ -516,23 +516,68 @@ def test_a_taken_port_is_named_and_another_can_be_tried():
 
 
 @pytest.mark.parametrize(
-    ("options", "variables", "complaint"),
+    ("options", "complaint"),
     [
-        ({"service_name": " "}, {}, "service_name=' '"),
-        ({"prometheus_port": "9464"}, {}, "prometheus_port='9464'"),
-        ({"prometheus_port": 70000}, {}, "prometheus_port=70000"),
-        ({"flush_timeout": float("nan")}, {}, "flush_timeout=nan"),
-        ({"log_level": "loud"}, {}, "log_level='loud'"),
-        ({}, {"OTEL_TRACES_EXPORTER": "zipkin"}, "OTEL_TRACES_EXPORTER='zipkin'"),
-        (
-            {},
-            {"OTEL_LOGS_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"},
-            "OTEL_EXPORTER_OTLP_PROTOCOL='http/json'",
-        ),
+        ({"service_name": " "}, "service_name=' '"),
+        ({"prometheus_port": "9464"}, "prometheus_port='9464'"),
+        ({"prometheus_port": 70000}, "prometheus_port=70000"),
+        ({"flush_timeout": float("nan")}, "flush_timeout=nan"),
+        ({"log_level": "loud"}, "log_level='loud'"),
     ],
 )
-def test_a_bad_setting_is_named(monkeypatch, options, variables, complaint):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
+def test_a_bad_setting_is_named(options, complaint):
     with pytest.raises(ValueError, match=complaint):
         setup_telemetry(**{"service_name": "shop", **options})
+
+
+def test_each_signal_can_go_to_the_console_beside_otlp_or_alone():
+    with receiving() as collector:
+        printed = run(
+            SET_UP,
+            "work()",
+            EXPORTER_OTLP_ENDPOINT=collector.url,
+            EXPORTER_OTLP_PROTOCOL="HTTP/PROTOBUF",
+            TRACES_EXPORTER="otlp, Console",
+            METRICS_EXPORTER="console",
+            LOGS_EXPORTER="console",
+        )
+    [process] = decode(collector.posts).values()
+    assert TRIP_SPAN in {span.name for span in process.spans}
+    assert not process.metrics
+    assert not process.logs
+    for line in (f'"name": "{TRIP_SPAN}"', '"circuit_breaker.calls"', '"severity_text": "WARN"'):
+        assert line in printed.stdout
+    assert "ignored" not in printed.stderr
+
+
+def test_an_unknown_choice_is_named_and_ignored():
+    with receiving() as collector:
+        result = run(
+            SET_UP,
+            "work()",
+            EXPORTER_OTLP_ENDPOINT=collector.url,
+            EXPORTER_OTLP_PROTOCOL="http/json",
+            TRACES_EXPORTER="zipkin",
+            LOGS_EXPORTER="prometheus,otlp",
+        )
+    assert "OTEL_TRACES_EXPORTER='zipkin' is ignored" in result.stderr
+    assert "OTEL_LOGS_EXPORTER='prometheus' is ignored" in result.stderr
+    assert "OTEL_EXPORTER_OTLP_PROTOCOL='http/json' is ignored" in result.stderr
+    [process] = decode(collector.posts).values()
+    assert_one_connected_trip(process)
+
+
+def test_workers_that_the_platform_gives_one_id_have_a_series_each():
+    program = f"""
+        def main(successes):
+            {SET_UP.strip()}
+            work(successes)
+
+        for successes in (100, 3):
+            worker = multiprocessing.get_context("fork").Process(target=main, args=[successes])
+            worker.start()
+            worker.join()
+    """
+    processes = exported(program, RESOURCE_ATTRIBUTES="service.instance.id=pod-7")
+    assert [process.calls()["success"] for process in processes] == [100, 3]
+    assert all(each.resource["service.instance.id"].startswith("pod-7-") for each in processes)

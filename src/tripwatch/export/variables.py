@@ -1,40 +1,51 @@
-"""What the `OTEL_*` variables ask of OTLP export.
+"""What the `OTEL_*` variables ask for.
 
-An exporter logs a header or an address that it cannot use, secrets and all. So those are refused
-here first, and no error repeats their values.
+A choice that is not known is ignored with a warning, as OpenTelemetry's specification says. But an
+exporter logs a header or an address that it cannot use, secrets and all. So those are refused here
+first, and no error repeats their values.
 """
 
+import logging
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
+from importlib.metadata import entry_points
 from urllib.parse import unquote, urlsplit
+
+from tripwatch.telemetry import names
 
 GRPC, HTTP = "grpc", "http/protobuf"
 
 _HEADER = re.compile(r'[\w.-]+ *=(?:(?![";\\])[ -~])*', re.ASCII)
 _PRINTABLE = re.compile("[ -~]*")
+_log = logging.getLogger(names.SCOPE)
 
 
-def protocols() -> dict[str, str]:
-    """Map each signal that the environment sends over OTLP to its protocol."""
-    found = {}
-    for signal in ("traces", "metrics", "logs"):
-        endpoint_variable, endpoint = _setting(signal, "ENDPOINT")
-        variable = f"OTEL_{signal.upper()}_EXPORTER"
-        exporter = os.environ.get(variable, "").strip().lower() or ("otlp" if endpoint else "none")
-        if exporter == "none":
-            continue
-        if exporter != "otlp":
-            raise ValueError(f"{variable}={exporter!r}: setup_telemetry knows 'otlp' and 'none'")
-        variable, protocol = _setting(signal, "PROTOCOL")
-        protocol = protocol.strip() or (GRPC if endpoint.rstrip("/").endswith(":4317") else HTTP)
-        if protocol not in (GRPC, HTTP):
-            raise ValueError(f"{variable}={protocol!r}: use {HTTP!r} or {GRPC!r}")
-        if endpoint:
-            _check_endpoint(endpoint_variable, endpoint, protocol)
-        _check_headers(*_setting(signal, "HEADERS"))
-        found[signal] = protocol
-    return found
+def exporter_names(signal: str) -> list[str]:
+    """The entry points of the exporters that the environment names for this signal."""
+    installed = entry_points(group=f"opentelemetry_{signal}_exporter").names
+    chosen = _choices(f"OTEL_{signal.upper()}_EXPORTER", {"none", "otlp", *installed})
+    if not chosen and _setting(signal, "ENDPOINT")[1]:
+        chosen = ["otlp"]
+    return [_otlp(signal) if name == "otlp" else name for name in chosen if name != "none"]
+
+
+def _choices(variable: str, known: Collection[str]) -> list[str]:
+    given = dict.fromkeys(os.environ.get(variable, "").lower().replace(",", " ").split())
+    for name in given.keys() - known:
+        _log.warning("%s=%.50r is ignored: use one of %s", variable, name, ", ".join(sorted(known)))
+    return [name for name in given if name in known]
+
+
+def _otlp(signal: str) -> str:
+    variable, endpoint = _setting(signal, "ENDPOINT")
+    usual = GRPC if endpoint.rstrip("/").endswith(":4317") else HTTP
+    protocol, *_ = _choices(_setting(signal, "PROTOCOL")[0], (GRPC, HTTP)) or [usual]
+    if endpoint:
+        _check_endpoint(variable, endpoint, protocol)
+    _check_headers(*_setting(signal, "HEADERS"))
+    return "otlp_proto_grpc" if protocol == GRPC else "otlp_proto_http"
 
 
 def _setting(signal: str, suffix: str) -> tuple[str, str]:

@@ -1,0 +1,1 @@
+"""Seeing and steering the breakers of every process of a service, from outside."""

@@ -1,0 +1,1 @@
+"""Setting up OpenTelemetry, Prometheus and structlog for an application that has no set-up."""

@@ -1,0 +1,181 @@
+"""One call that sets up OpenTelemetry and structlog for an application that has neither."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Sequence
+
+import structlog
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from structlog.typing import Processor
+
+from tripwatch._extras import needs_extra
+from tripwatch._fork import on_fork
+from tripwatch.export import sdk, variables
+from tripwatch.export.exporters import ExitFlush, load_exporters
+from tripwatch.telemetry import KeepStateChanges, names
+
+_log = logging.getLogger(names.SCOPE)
+
+
+def setup_telemetry(
+    service_name: str,
+    *,
+    prometheus_port: int | None = None,
+    prometheus_host: str = "127.0.0.1",
+    log_level: int | str = "info",
+    flush_timeout: float = 2.0,
+    span_processors: Sequence[SpanProcessor] = (),
+    metric_readers: Sequence[MetricReader] = (),
+    log_processors: Sequence[Processor] = (),
+) -> None:
+    """Export traces, metrics and logs as the `OTEL_*` variables say.
+
+    A provider or structlog configuration that is already set is left alone, so a second call
+    changes nothing.
+
+    Args:
+        service_name: The service's name, unless `OTEL_SERVICE_NAME` is set.
+        prometheus_port: Serve the metrics of all the service's workers on this port.
+        prometheus_host: The address to listen on. A container needs "0.0.0.0".
+        log_level: The lowest level that is logged.
+        flush_timeout: The seconds that the signals have at exit to reach the collector.
+        span_processors: Your own, beside the exporters.
+        metric_readers: Your own, beside the exporters.
+        log_processors: structlog processors that see a record after it is exported and before
+            it is written to stderr, which `structlog.DropEvent` prevents.
+    """
+    _check(service_name, prometheus_port, flush_timeout)
+    level = _level_number(log_level)
+    chosen = {signal: variables.exporter_names(signal) for signal in ("traces", "metrics", "logs")}
+    resource = _resource(os.environ.get("OTEL_SERVICE_NAME") or service_name)
+    lacks_meters = sdk.is_unset(metrics.get_meter_provider())
+    lacks_tracers = sdk.is_unset(trace.get_tracer_provider())
+    has_destination = any(chosen.values()) or prometheus_port or span_processors or metric_readers
+    if lacks_meters and lacks_tracers and not has_destination:
+        _log.warning(
+            "setup_telemetry has nowhere to send traces and metrics: "
+            "set OTEL_EXPORTER_OTLP_ENDPOINT or pass prometheus_port"
+        )
+    exit_flush = ExitFlush(flush_timeout)
+
+    # Metrics go first: if the port is taken, nothing is left half set up.
+    if lacks_meters:
+        readers = list(metric_readers)
+        exporters = load_exporters("metrics", chosen["metrics"])
+        if prometheus_port is not None:
+            readers.append(_serve_prometheus(prometheus_host, prometheus_port))
+        # Last, so that a hung collector keeps no other reader from shutting down.
+        readers += map(PeriodicExportingMetricReader, exporters)
+        meters = MeterProvider(readers, resource, shutdown_on_exit=False)
+        on_fork(lambda: sdk.reset_metrics(meters))
+        exit_flush.add(meters.shutdown)
+        metrics.set_meter_provider(meters)
+    elif prometheus_port is not None or metric_readers:
+        _log.warning("a meter provider is already set: prometheus_port and metric_readers unused")
+
+    if lacks_tracers:
+        batches = map(BatchSpanProcessor, load_exporters("traces", chosen["traces"]))
+        tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
+        tracers.sampler = KeepStateChanges(tracers.sampler)
+        for processor in (*span_processors, *batches):
+            tracers.add_span_processor(processor)
+        exit_flush.add(tracers.shutdown)
+        trace.set_tracer_provider(tracers)
+    elif span_processors:
+        _log.warning("a tracer provider is already set: span_processors unused")
+
+    bridges = [_export_logs(chosen["logs"], resource, exit_flush)] if chosen["logs"] else []
+    if not structlog.is_configured():
+        _configure_structlog(level, [*bridges, *log_processors])
+    elif log_processors:
+        _log.warning("structlog is already configured: log_processors unused")
+
+
+def _resource(service_name: str) -> Resource:
+    resource = Resource.create({SERVICE_NAME: service_name})
+    # A platform gives all the workers in a container one id, and their series would be mixed up.
+    instance = resource.attributes.get(SERVICE_INSTANCE_ID) or socket.gethostname()
+    return resource.merge(Resource({SERVICE_INSTANCE_ID: f"{instance!s}-{os.getpid()}"}))
+
+
+def _export_logs(exporter_names: list[str], resource: Resource, exit_flush: ExitFlush) -> Processor:
+    """Returns the structlog processor that feeds the exporters."""
+    with needs_extra("otlp"):
+        from opentelemetry import logs
+        from opentelemetry.sdk.logs import LoggerProvider
+        from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
+
+        from tripwatch.telemetry.log_bridge import to_opentelemetry as bridge
+
+    if sdk.is_unset(logs.get_logger_provider()):
+        loggers = LoggerProvider(resource, shutdown_on_exit=False)
+        for exporter in load_exporters("logs", exporter_names):
+            loggers.add_log_record_processor(BatchLogRecordProcessor(exporter))
+        exit_flush.add(loggers.shutdown)
+        logs.set_logger_provider(loggers)
+        if structlog.is_configured() and bridge not in structlog.get_config()["processors"]:
+            _log.warning(
+                "structlog is already configured: to export its records, add "
+                "tripwatch.telemetry.log_bridge.to_opentelemetry to its processors"
+            )
+    return bridge
+
+
+def _check(service_name: str, port: int | None, flush_timeout: float) -> None:
+    if not isinstance(service_name, str) or not service_name.strip():
+        raise ValueError(f"service_name={service_name!r}: give a name, such as 'checkout'")
+    if port is not None and (type(port) is not int or not 0 < port < 65536):
+        raise ValueError(f"prometheus_port={port!r}: give an integer from 1 to 65535")
+    if not isinstance(flush_timeout, int | float) or not 0 < flush_timeout <= 3600:
+        raise ValueError(f"flush_timeout={flush_timeout!r}: give seconds, above 0 and up to 3600")
+
+
+def _level_number(level: int | str) -> int:
+    known = logging.getLevelNamesMapping()
+    number = known.get(level.upper()) if isinstance(level, str) else level
+    if number is None or number not in known.values():
+        raise ValueError(f"log_level={level!r}: use 'debug', 'info', 'warning' or 'error'")
+    return number
+
+
+def _serve_prometheus(host: str, port: int) -> MetricReader:
+    with needs_extra("prometheus"):
+        from opentelemetry.exporter.prometheus import PrometheusMetricReader
+        from prometheus_client import start_http_server
+
+    try:
+        server, _ = start_http_server(port, host)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"cannot serve metrics on {host}:{port} ({error.strerror}): "
+            "choose another prometheus_port or prometheus_host",
+        ) from error
+    # A child has no thread to answer with, and would hold the port after its parent exits.
+    on_fork(server.socket.close)
+    return PrometheusMetricReader()
+
+
+def _configure_structlog(level: int, processors: Sequence[Processor]) -> None:
+    renderer: Processor = structlog.processors.JSONRenderer()
+    if sys.stderr.isatty():
+        renderer = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.format_exc_info,
+            structlog.processors.TimeStamper(fmt="iso"),
+            *processors,
+            renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
