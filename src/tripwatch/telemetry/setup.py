@@ -1,5 +1,5 @@
 """The demo still imports `setup_telemetry` from here."""
 
-from tripwatch import setup_telemetry
+from importlib import import_module
 
-__all__ = ["setup_telemetry"]
+setup_telemetry = import_module("tripwatch").setup_telemetry
