@@ -119,6 +119,7 @@ class World:
     def call(self) -> bool:
         ticket = CallRecord()
         ticket.started, ticket.phase, ticket.first_item_after = self.now, None, None
+        ticket.waiting_since = self.now
         unwatched = self.machine.unwatched
         before = unwatched and self._circuit()
         self.look()
@@ -211,7 +212,7 @@ class World:
     def fleet_closes(self) -> None:
         self.look()
         if isinstance(self.machine.phase, Open | HalfOpen):
-            self.machine.close(self.now, "up elsewhere", remote=RemoteOrigin(), with_ramp_up=True)
+            self.machine.close(self.now, "up elsewhere", RemoteOrigin(), with_ramp_up=True)
 
     def reconfigure(self, policy: Policy) -> None:
         self.look()

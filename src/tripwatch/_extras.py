@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Put around the imports of an optional library."""
+    """A `with` block for importing an optional library, whose error names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -4,10 +4,11 @@ from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from unittest.mock import patch
 
 import structlog
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader, Metric, Sum
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader, Metric
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -18,8 +19,10 @@ from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names as fallback_names
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Telemetry
-from tripwatch.telemetry.metrics import meters_for
-from tripwatch.telemetry.providers import Providers
+from tripwatch.telemetry.instruments import ObservedCounter, Source
+from tripwatch.telemetry.limiter import Identity
+from tripwatch.telemetry.metrics import Meters, meters_for
+from tripwatch.telemetry.providers import GLOBAL_LOGS, GLOBAL_TRACES
 
 __all__ = ["CapturedTelemetry", "FakeClock", "capture_telemetry"]
 
@@ -47,6 +50,32 @@ class FakeClock:
         self._now += step
 
 
+class _CaptureMeters(Meters):
+    """Leaves out what other tests did, and the breakers that they left behind."""
+
+    def __init__(self, provider: MeterProvider) -> None:
+        self._earlier: set[Identity] = set()
+        self._new_names: set[object] = set()
+        super().__init__(provider)
+
+    def start(self) -> None:
+        for source in super().sources():
+            self._earlier.add(source.identity)
+            for instrument in source.instruments:
+                if isinstance(counter := self.observed[instrument], ObservedCounter):
+                    counter.last_read[source] = dict(instrument.read(source.totals))
+
+    def sources(self) -> list[Source]:
+        sources = super().sources()
+        new = {each.identity for each in sources} - self._earlier
+        self._new_names.update(map(_name, new))
+        return [s for s in sources if s.identity in new or _name(s.identity) not in self._new_names]
+
+
+def _name(identity: Identity) -> object:
+    return identity.fields.get(names.NAME, identity.fields.get(fallback_names.QUEUE_NAME))
+
+
 class CapturedTelemetry:
     """Signals as the real SDK and structlog produced them."""
 
@@ -54,11 +83,10 @@ class CapturedTelemetry:
         self._exporter = InMemorySpanExporter()
         self._reader = InMemoryMetricReader()
         self._log = LogCapture()
-        self._before: dict[object, float] = {}
         self.tracer_provider = TracerProvider(ALWAYS_ON, shutdown_on_exit=False)
         self.tracer_provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self.meter_provider = MeterProvider([self._reader], shutdown_on_exit=False)
-        self._meters = meters_for(self.meter_provider)
+        self._meters = _CaptureMeters(self.meter_provider)
         self._final_metrics: dict[str, Metric] | None = None
         logger = structlog.wrap_logger(
             structlog.ReturnLogger(),
@@ -100,28 +128,15 @@ class CapturedTelemetry:
         metric = metrics.get(instrument) or metrics.get(names.PREFIX + instrument)
         if metric is None and not {instrument, names.PREFIX + instrument} & _KNOWN_NAMES:
             raise ValueError(f"there is no instrument {instrument!r}; give one such as 'calls'")
+        points: Any = metric.data.data_points if metric else ()
         return sum(
-            value - (0 if labels.get(names.NAME) in self._meters.kept else self._before.get(key, 0))
-            for key, labels, value in (_points(metric) if metric else ())
+            point.value if hasattr(point, "value") else point.count
+            for point in points
             if all(
-                labels.get(label, labels.get(names.PREFIX + label)) == wanted
+                point.attributes.get(label, point.attributes.get(names.PREFIX + label)) == wanted
                 for label, wanted in attributes.items()
             )
         )
-
-    def _start(self) -> None:
-        self._meters.stands_in = True
-        for metric in self.metrics.values():
-            if isinstance(metric.data, Sum) and metric.data.is_monotonic:
-                self._before |= {key: value for key, _, value in _points(metric)}
-
-
-def _points(metric: Metric) -> Iterator[tuple[object, dict[str, object], float]]:
-    point: Any
-    for point in metric.data.data_points:
-        labels = dict(point.attributes)
-        value = point.value if hasattr(point, "value") else point.count
-        yield (metric.name, frozenset(labels.items())), labels, value
 
 
 @contextmanager
@@ -130,12 +145,16 @@ def capture_telemetry() -> Iterator[CapturedTelemetry]:
 
     OpenTelemetry's and structlog's own globals are not touched.
     """
-    captured = CapturedTelemetry()
-    outer = Providers.stand_ins
-    captured._start()
-    Providers.redirect(captured.telemetry)
+    captured, meters = CapturedTelemetry(), meters_for(None)
+    tracer = captured.tracer_provider.get_tracer(names.SCOPE)
+    meters.set_mirrors(*meters.mirrors, captured._meters)
+    captured._meters.start()
     try:
-        yield captured
+        with (
+            patch.multiple(GLOBAL_TRACES, tracer=tracer, _is_known=True),
+            patch.object(GLOBAL_LOGS, "logger", captured.telemetry.logger),
+        ):
+            yield captured
     finally:
-        Providers.redirect(outer)
         captured._final_metrics = captured.metrics
+        meters.set_mirrors(*(each for each in meters.mirrors if each is not captured._meters))

@@ -45,6 +45,7 @@ class Rig:
     def ask(self):
         ticket = CallRecord()
         ticket.started, ticket.phase, ticket.first_item_after = self.now, None, None
+        ticket.waiting_since = self.now
         self.machine.advance(self.now, ticket)
         return ticket, self.machine.admit(ticket, self.now)
 

@@ -19,7 +19,7 @@ def test_a_trip_is_announced_with_its_cause_numbers_and_wait():
     [change] = rig.changes
     numbers = {"consecutive_failures": 2}
     assert change.event == StateChange("db", "closed", "open", TRIPPED, wait=10, numbers=numbers)
-    assert (change.cause, change.origin) == (last, None)
+    assert (change.cause, change.outage.cause) == (last, "Boom")
     assert change.event.is_trip
 
 
@@ -51,7 +51,7 @@ def test_one_failed_probe_reopens_within_the_same_outage():
     assert rig.event == StateChange("db", "half_open", "open", "a probe failed: Boom", wait=10)
     assert rig.changes[-1].cause is probe
     assert not rig.event.is_trip
-    assert rig.machine.phase.outage.opening is rig.changes[0]
+    assert rig.changes[-1].outage is rig.changes[0].outage
     assert rig.refusal() == TRIPPED
 
 
@@ -159,7 +159,7 @@ def test_a_paused_call_is_timed_from_its_restart():
     rig = Rig(slow_after=1).ready()
     rig.machine.pause(probe := rig.start())
     assert rig.wait(5).state == "half_open"
-    rig.machine.restart(probe, rig.now)
+    rig.machine.resume(probe, rig.now)
     assert (rig.wait(1).state, rig.wait(0.5).state) == ("half_open", "open")
 
 
@@ -168,7 +168,7 @@ def test_a_restart_watches_no_call_that_cannot_become_overdue():
     tickets = untimed.start(), moved_on.start()
     for rig, ticket in zip((untimed, moved_on.trip()), tickets, strict=True):
         rig.machine.pause(ticket)
-        rig.machine.restart(ticket, rig.now)
+        rig.machine.resume(ticket, rig.now)
         assert not rig.machine.watched
 
 
@@ -320,9 +320,9 @@ def test_nothing_lengthens_a_short_wait_unasked():
 # Ramping up
 
 
-def test_a_circuit_that_has_closed_remembers_the_trip_before():
+def test_closing_ends_the_outage_that_the_trip_announced():
     rig = Rig().recovered()
-    assert rig.machine.phase.last_outage.opening is rig.changes[0]
+    assert (rig.changes[0].outage.reason, rig.changes[-1].outage) == (TRIPPED, None)
 
 
 def test_after_an_outage_a_growing_share_is_admitted():

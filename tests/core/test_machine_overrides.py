@@ -7,7 +7,7 @@ from tripwatch import Backoff, ConsecutiveFailures, FailureCount, State, StateCh
 from tripwatch.core.machine import RemoteOrigin
 from tripwatch.core.phases import admitted_share, pressure
 
-REMOTE = RemoteOrigin("a span")
+REMOTE = RemoteOrigin()
 DOUBLING = Backoff(1, factor=2, limit=8, jitter=0)
 
 
@@ -94,13 +94,13 @@ def test_a_reset_while_closed_silently_forgets_counts_calls_and_the_ramp():
     "tell",
     [
         lambda rig: rig.machine.force(rig.now, State.OPEN, 5, "", REMOTE),
-        lambda rig: rig.machine.close(rig.now, "recovered", remote=REMOTE),
+        lambda rig: rig.machine.close(rig.now, "recovered", REMOTE),
         lambda rig: rig.machine.hold_open(rig.now, 5, "down", REMOTE),
     ],
 )
 def test_news_from_the_fleet_is_marked_with_its_origin(tell):
     tell(rig := Rig().ready())
-    assert (rig.event.source, rig.changes[-1].origin) == ("fleet", "a span")
+    assert (rig.event.source, rig.changes[-1].cause) == ("fleet", REMOTE)
 
 
 def test_the_fleet_opens_a_closed_circuit_as_a_trip():

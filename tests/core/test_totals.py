@@ -24,10 +24,3 @@ def test_every_outcome_is_counted_from_zero():
     totals.clear()
     assert totals.calls == dict.fromkeys(Outcome, 0)
     assert figures(totals) == (0, {}, 0, 0)
-
-
-def test_absorbing_adds_the_counts_and_keeps_the_latest_trip():
-    totals = Totals()
-    for other in (busy(2, 50), busy(3, 40)):
-        totals.absorb(other)
-    assert figures(totals) == (5, {TRIP: 5}, 5, 50)

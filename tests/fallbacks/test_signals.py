@@ -120,10 +120,11 @@ def test_an_error_that_met_no_breaker_is_reported_without_a_name(signals):
 def test_ever_changing_keys_share_one_series(signals):
     group = BreakerGroup("hosts")
     guarded = fallback(Default(1))(lambda key: opened(group[key]).call(boom))
-    for key in range(300):
+    for key in range(2_500):
         guarded(str(key))
-    assert signals.value("fallbacks") == 300
-    assert len(signals.metrics[names.FALLBACKS].data.data_points) <= 101
+    assert signals.value("fallbacks") == 2_500
+    assert len(signals.metrics[names.FALLBACKS].data.data_points) < 2_000
+    assert signals.value("fallbacks", name="hosts/_OTHER") > 0
 
 
 def test_a_broken_logger_changes_no_answer(make_breaker):

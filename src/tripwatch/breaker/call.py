@@ -1,133 +1,195 @@
-"""The second half of the one path: judging an admitted call, and settling it once."""
+"""The one path of every call: `admit` gives a `Call` or raises, and `Call.settle` ends it."""
 
-from collections.abc import Callable
-from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING, TypeAlias
+from contextvars import Token
+from types import TracebackType
+from typing import Self, TypeAlias
 
 from opentelemetry.context import Context, attach, detach, get_current
 
-from tripwatch._gc import collecting, is_finalising
-from tripwatch.breaker.classify import is_rejection, names_kind_of
+from tripwatch._gc import collecting, postponed, run_outside_gc, run_postponed, skipped_in_gc
+from tripwatch.breaker.classify import Verdict, judge_error
 from tripwatch.breaker.contention import wait_for
-from tripwatch.core.phases import HalfOpen
-from tripwatch.core.states import FAILURE, HALF_OPEN, IGNORED, SLOW, SUCCESS, TIMEOUT, Outcome
-from tripwatch.telemetry.config import Fields
+from tripwatch.breaker.engine import Engine, running_probes, verdicts
+from tripwatch.core.phases import NOT_WAITING, HalfOpen
+from tripwatch.core.states import (
+    CLOSED,
+    FAILURE,
+    HALF_OPEN,
+    IGNORED,
+    SLOW,
+    SUCCESS,
+    TIMEOUT,
+    Outcome,
+)
 from tripwatch.telemetry.fields import error_type_of
-from tripwatch.telemetry.reporter import TracedCall
+from tripwatch.telemetry.reporter import Subject, TracedCall
 
-if TYPE_CHECKING:
-    from tripwatch.breaker.engine import Engine
+Scope: TypeAlias = tuple[Token[tuple[TracedCall, ...]], Token[Context] | None]
 
-running_probes: ContextVar[tuple["Call", ...]] = ContextVar("running_probes", default=())
 
-Hearer: TypeAlias = Callable[["Call", Outcome, BaseException | None], None]
-verdicts: ContextVar[Hearer | None] = ContextVar("verdicts", default=None)
-"""How a fallback hears the ending of every call made beneath it."""
-
-Scope: TypeAlias = tuple[Token[tuple["Call", ...]], Token[Context] | None]
+def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "Call":
+    """A call that must be settled, or a `RejectedError`."""
+    # The call is filled in here, since an `__init__` would add a tenth to its cost.
+    call = Call()
+    call.engine = engine
+    call.subject = subject
+    call.span = call.context = call.attributes = call.first_item_after = None
+    call.phase = engine.machine.unwatched
+    if call.phase is not None and not on_worker and not engine.settings.max_concurrent:
+        clock = engine.clock
+        call.state = CLOSED
+        call.started = call.waiting_since = clock()
+        engine.in_flight.add(call)
+    elif rejection := engine.decide(call, on_worker):
+        raise rejection.pop()  # A name for it would tie the error and this frame in a cycle.
+    try:
+        if engine.reporter is not None:
+            engine.reporter.started(call)
+        if engine.outbox.pending:
+            # A slow listener must not make a probe look slow.
+            call.pause()
+            engine.outbox.deliver()
+            call.started = call.resume()
+    except BaseException as interruption:
+        if engine.workers is not None:
+            engine.workers.release(call)
+        call.raised(interruption)
+        raise
+    return call
 
 
 class Call(TracedCall):
-    """An admitted call. The first settlement wins; later ones do nothing."""
+    """An admitted call. The first settlement wins, and later ones do nothing.
 
-    __slots__ = ("engine",)
+    In a `with` block the call is current, and an error that leaves the block settles it.
+    """
 
-    engine: "Engine"
+    __slots__ = ("_scope", "engine")
+
+    engine: Engine
+
+    # While it runs
+
+    def __enter__(self) -> Self:
+        self._scope = self.enter()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._scope is not None:
+            self.leave(self._scope, resumable=True)
+            self._scope = None
+        if error is not None:
+            self.raised(error)
 
     def enter(self) -> Scope | None:
-        """Make this the current call, while guarded code runs. Pass the result to `leave`."""
-        is_probe = type(self.phase) is HalfOpen
-        if (self.context is None and not is_probe) or (collecting and is_finalising()):
+        """Make this the current call. Pass the result, unless it is None, to `leave`."""
+        if self.context is None and type(self.phase) is not HalfOpen:
             return None
+        return self._enter()
+
+    @skipped_in_gc
+    def _enter(self) -> Scope:
         probes = running_probes.get()
-        mark = running_probes.set((*probes, self) if is_probe else probes)
+        mark = running_probes.set((*probes, self) if type(self.phase) is HalfOpen else probes)
         return mark, None if self.context is None else attach(self.context)
 
-    def leave(self, scope: Scope, *, resumable: bool = False) -> None:
-        if collecting and is_finalising():
-            return
+    @skipped_in_gc
+    def leave(self, scope: Scope, resumable: bool = False) -> None:
         mark, token = scope
         try:
             running_probes.reset(mark)
         except ValueError:
-            return  # Finalised from another task or thread, whose context was never changed.
+            return  # Another task or thread is finalising it, whose context was never changed.
         if token is not None:
-            if resumable:  # A generator's own spans stay current inside it.
+            if resumable:  # A generator's own spans must stay current at its next step.
                 self.context = get_current()
             detach(token)
 
-    def returned(self, result: object, attributes: Fields | None = None) -> None:
-        outcome = IGNORED
-        try:
-            outcome = self.judge_result(result)
-        finally:
-            self.settle(outcome, "failure_if" if outcome is FAILURE else None, None, attributes)
+    def pause(self) -> None:
+        with self.engine.lock:
+            self.engine.machine.pause(self)
 
-    def judge_result(self, result: object) -> Outcome:
-        failure_if = self.engine.settings.failure_if
-        try:
-            return FAILURE if failure_if is not None and failure_if(result) else SUCCESS
-        except Exception as fault:
-            self.engine.faults("failure_if", fault)
-            return IGNORED
-
-    def raised(self, error: BaseException, attributes: Fields | None = None) -> None:
-        outcome = IGNORED
-        try:
-            if isinstance(error, Exception):
-                if not self.ignores(error):
-                    outcome = FAILURE if self.engine.settings.failure_on(error) else SUCCESS
-            elif names_kind_of(self.engine.settings.ignore, error):
-                outcome = IGNORED
-            elif names_kind_of(self.engine.settings.failure_on, error):
-                outcome = FAILURE
-            # The rest is how asyncio, trio and gevent cancel.
-            elif not isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
-                outcome = self.judge_cancellation()
-        except Exception as fault:
-            self.engine.faults("failure_on", fault)
-        finally:
-            error_type = None if outcome is SUCCESS else error_type_of(error)
-            self.settle(outcome, error_type, error, attributes)
-
-    def ignores(self, error: BaseException) -> bool:
-        try:
-            return is_rejection(error) or bool(self.engine.settings.ignore(error))
-        except Exception as fault:
-            self.engine.faults("ignore", fault)
-            return True
-
-    def judge_cancellation(self) -> Outcome:
-        """Timeouts often arrive as cancellation, and then they count."""
+    def resume(self) -> float:
         engine = self.engine
-        if self.first_item_after is not None:
-            return IGNORED
-        hung = engine.latency.was_hung(self.started, engine.clock(), engine.settings.slow_after)
-        return TIMEOUT if hung else IGNORED
+        with engine.lock:
+            now = engine.clock()
+            if self in engine.in_flight:
+                engine.machine.resume(self, now)
+        return now
 
-    def delivered(self) -> None:
-        """A stream's first item came."""
+    def first_item(self) -> None:
         engine = self.engine
         with engine.lock:
             if self.first_item_after is None and self in engine.in_flight:
                 now = engine.clock()
+                if self.waiting_since <= now and not engine.machine.is_slow(self, now):
+                    engine.latency.succeeded(now, now - self.waiting_since)
                 engine.machine.delivered(self, now)
-                if not engine.machine.is_slow(self, now):
-                    engine.latency.succeeded(now, now - self.started)
         engine.outbox.deliver()
+
+    # How it ends
+
+    def returned(self, result: object, final: bool = True, retry_after: float = 0.0) -> None:
+        """A good result that is not `final` is a stream's first item, and settles nothing."""
+        outcome = IGNORED
+        try:
+            failure_if = self.engine.settings.failure_if
+            outcome = FAILURE if failure_if is not None and failure_if(result) else SUCCESS
+        except Exception as fault:
+            self.engine.emitter.fault("failure_if", fault)
+        finally:
+            if outcome is FAILURE:
+                self.settle(FAILURE, "failure_if", None, retry_after)
+            elif final or outcome is IGNORED:
+                self.settle(outcome)
+            else:
+                self.first_item()
+
+    def raised(
+        self,
+        error: BaseException,
+        outcome: Outcome | None = None,
+        error_type: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        """An adapter's `outcome` takes the place of `failure_on`, but not of `ignore`."""
+        settings, verdict = self.engine.settings, Verdict(IGNORED)
+        try:
+            verdict = judge_error(
+                error, settings.ignore, settings.failure_on, self.engine.emitter.fault, outcome
+            ) or Verdict(self.judge_cancellation())
+        finally:
+            if verdict.outcome is SUCCESS:
+                self.settle(SUCCESS, None, error)
+            else:
+                error_type = error_type or verdict.error_type or error_type_of(error)
+                wait = verdict.retry_after if retry_after is None else retry_after
+                self.settle(verdict.outcome, error_type, error, wait)
+
+    def judge_cancellation(self) -> Outcome:
+        """Timeouts often arrive as cancellation, and then they count."""
+        engine = self.engine
+        hung = engine.latency.was_hung(
+            self.waiting_since, engine.clock(), engine.settings.slow_after
+        )
+        return TIMEOUT if hung else IGNORED
 
     def settle(
         self,
         outcome: Outcome,
         error_type: str | None = None,
         error: BaseException | None = None,
-        attributes: Fields | None = None,
-        pushback: float = 0.0,
+        retry_after: float = 0.0,
     ) -> None:
         """End the call. A success that took too long becomes slow.
 
-        `error_type` is for anything but a success. `attributes` go on the span and the log
-        record. `pushback` is how many seconds the server asked to be left alone.
+        `error_type` is for anything but a success. `retry_after` is how many seconds the
+        dependency asked to be left alone.
         """
         engine = self.engine
         machine, clock, lock = engine.machine, engine.clock, engine.lock
@@ -149,11 +211,11 @@ class Call(TracedCall):
             if outcome is SUCCESS:
                 if not machine.at_rest:
                     machine.succeeded(self, now)
-                if self.first_item_after is None:
-                    engine.latency.succeeded(now, now - self.started)
+                if self.waiting_since is not NOT_WAITING:
+                    engine.latency.succeeded(now, now - self.waiting_since)
             else:
-                self._count_setback(outcome, now, error_type, pushback)
-        except BaseException:  # Ctrl-C must not leave a place taken.
+                self._count_setback(outcome, now, error_type, retry_after)
+        except BaseException:  # Ctrl-C must not leave a slot taken.
             engine.in_flight.discard(self)
             machine.released(self)
             raise
@@ -162,18 +224,17 @@ class Call(TracedCall):
         if (hear := verdicts.get()) is not None:
             hear(self, outcome, error)
         if (reporter := engine.reporter) is not None:
-            took = now - self.started
-            if collecting and is_finalising():
-                engine.outbox.postpone(
-                    reporter.call_ended, self, outcome, took, error_type, None, attributes
-                )
+            if collecting:
+                run_outside_gc(reporter.ended, self, outcome, now - self.started, error_type)
             else:
-                reporter.call_ended(self, outcome, took, error_type, error, attributes)
+                reporter.ended(self, outcome, now - self.started, error_type, error)
+        if postponed:
+            run_postponed()
         if engine.outbox.pending:
             engine.outbox.deliver()
 
     def _count_setback(
-        self, outcome: Outcome, now: float, error_type: str | None, pushback: float
+        self, outcome: Outcome, now: float, error_type: str | None, retry_after: float
     ) -> None:
         engine = self.engine
         if outcome is IGNORED:
@@ -181,6 +242,7 @@ class Call(TracedCall):
         elif outcome is SLOW:
             engine.machine.failed(self, now)
         else:
-            engine.machine.failed(self, now, (error_type or outcome).rpartition(".")[2], pushback)
+            short_type = (error_type or outcome).rpartition(".")[2]
+            engine.machine.failed(self, now, short_type, retry_after)
         if engine.workers is not None and engine.workers.abandon(self) and self.state is HALF_OPEN:
             engine.machine.still_hangs(self)

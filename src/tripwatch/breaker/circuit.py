@@ -1,48 +1,81 @@
-"""The public face of a breaker."""
+"""`CircuitBreaker`, which users hold. The work is done by its `Engine`."""
 
 import time
 import weakref
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
+from tripwatch.breaker.call import admit
 from tripwatch.breaker.classify import ErrorFilter, is_failure_by_default
 from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.functions import arun, decorate, run
 from tripwatch.breaker.permit import Guard, Permit
+from tripwatch.breaker.readings import INSTRUMENTS
 from tripwatch.breaker.settings import (
+    CHECKS,
     DEFAULT_OPEN_FOR,
-    DEFAULT_TELEMETRY,
     DEFAULT_TRIP,
     Changeable,
-    Store,
-    check_fixtures,
     check_settings,
 )
+from tripwatch.breaker.sharing import SharedCircuit, Store, on_new_circuit
 from tripwatch.breaker.timeouts import refuse_timeout
 from tripwatch.core import checks
 from tripwatch.core.backoff import Backoff
 from tripwatch.core.checks import Duration
 from tripwatch.core.rules import TripRule
 from tripwatch.core.states import Snapshot, State, StateChange
-from tripwatch.telemetry.config import Telemetry
-from tripwatch.telemetry.limiter import SeriesLimiter
+from tripwatch.telemetry import names
+from tripwatch.telemetry.config import Fields, Telemetry
+from tripwatch.telemetry.emitter import Emitter
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 
-# A plain dict, because a copy of it is atomic while other threads make breakers.
+DEFAULT_TELEMETRY = Telemetry()
+
+# This is a plain dict, because a copy of it is atomic while other threads make breakers.
 _live: dict["weakref.ref[CircuitBreaker]", None] = {}
 _forget = _live.pop
+
+
+class Options(Changeable, total=False):
+    """Every option of a breaker."""
+
+    telemetry: Telemetry | None
+    store: Store | None
+    clock: Callable[[], float]
 
 
 class CircuitBreaker:
     """Stops calling a dependency that is failing, and tries again when it may have recovered.
 
-    Durations are seconds or `timedelta`. One instance serves threads and tasks alike.
-    """
+    Use it as a decorator, or through `call`, `acall`, `guard` or `admit`. One instance serves
+    threads and tasks alike. Durations are seconds or `timedelta`.
 
-    _limiter: SeriesLimiter | None = None
+    Args:
+        name: What it is called in errors and signals: one line of at most 200 characters.
+        trip: The rule that says when a closed circuit opens.
+        open_for: How long an open circuit waits before it probes: a `Backoff` or a fixed time.
+        probes: How many trial calls a half-open circuit lets in, and how many must pass.
+        probe_timeout: How long an unanswered probe keeps other probes out.
+        failure_on: Which errors are failures: a class, a tuple of classes or a predicate. Other
+            errors are successes. By default, all are failures but a healthy "no", such as a 404.
+        ignore: Which errors count as neither, in the same forms. It is checked first.
+        failure_if: A predicate that marks a result as a failure. The result is still returned.
+        slow_after: A call that takes longer counts as a failure, but is not interrupted.
+        timeout: How long a caller waits before it gets `CallTimeoutError`. A coroutine is
+            cancelled. A sync function runs on another thread, and cannot be stopped.
+        max_concurrent: Calls past this many at once get `ConcurrencyLimitError`.
+        ramp_up: After an outage, the share of calls let in grows from 5% to all over this time.
+        shadow: Decide and report everything, but reject nothing.
+        on_state_change: Called with each `StateChange`, in order and outside the lock.
+        telemetry: Where signals go. None turns them off.
+        store: A `tripwatch.fleet.RedisStore`, to share the state with other processes.
+        clock: Gives the time in seconds. Tests can use `tripwatch.testing.FakeClock`.
+    """
 
     def __init__(
         self,
@@ -65,28 +98,19 @@ class CircuitBreaker:
         store: Store | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        settings = check_settings({key: value for key, value in locals().items() if key in CHECKS})
         name = checks.name(name)
-        options = Changeable(
-            trip=trip,
-            open_for=open_for,
-            probes=probes,
-            probe_timeout=probe_timeout,
-            failure_on=failure_on,
-            ignore=ignore,
-            failure_if=failure_if,
-            slow_after=slow_after,
-            timeout=timeout,
-            max_concurrent=max_concurrent,
-            ramp_up=ramp_up,
-            shadow=shadow,
-            on_state_change=on_state_change,
-        )
-        settings = check_settings(None, options)
-        check_fixtures(telemetry, store, clock)
-        self._engine = Engine(name, settings, telemetry, clock, self._limiter)
+        check_fixed_options(telemetry, store, clock)
+        self._engine = engine = Engine(name, settings, self._make_emitter(name, telemetry), clock)
+        engine.emitter.observe(engine, INSTRUMENTS, engine.totals)
         _live[weakref.ref(self, _forget)] = None
         if store is not None:
-            store.attach(self._engine)
+            store.attach(SharedCircuit(engine))
+        for announce in on_new_circuit:
+            announce(SharedCircuit(engine))
+
+    def _make_emitter(self, name: str, telemetry: Telemetry | None) -> Emitter:
+        return Emitter(telemetry, {names.NAME: name})
 
     def __call__(self, fn: Fn, /) -> Fn:
         """Guard a function, method, coroutine function or generator function of either kind."""
@@ -99,36 +123,50 @@ class CircuitBreaker:
         return cast(Fn, guarded)
 
     def call(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call `fn(*args, **kwargs)` through the breaker, or raise a `RejectedError`."""
         if not callable(fn):
             raise _not_a_function(fn)
         result: R = run(self._engine, fn, args, kwargs)
         return result
 
     async def acall(self, fn: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Await `fn(*args, **kwargs)` through the breaker, or raise a `RejectedError`."""
         if not callable(fn):
             raise _not_a_function(fn)
         result: R = await arun(self._engine, fn, args, kwargs)
         return result
 
     def guard(self) -> Guard:
-        """Guard one `with` or `async with` block."""
+        """Guard one `with` or `async with` block. `as` gives its `Permit`."""
         return Guard(self._engine)
 
-    def admit(self) -> Permit:
-        """Ask to make one call, and say later how it went."""
-        refuse_timeout(self._engine, "admit()", "breaker.call() or breaker.acall()")
-        return Permit(self._engine.admit())
+    def admit(self, attributes: Fields | None = None, *, handles_timeout: bool = False) -> Permit:
+        """Ask to make one call, and tell the `Permit` how it went. Raises a `RejectedError`.
+
+        Args:
+            attributes: Describe the call on its span and log record.
+            handles_timeout: Promise to apply `permit.timeout`. Without this promise, a breaker
+                that has a `timeout` raises `TypeError`.
+        """
+        if not handles_timeout:
+            refuse_timeout(self._engine, "admit()", "breaker.call() or breaker.acall()")
+        if attributes is not None and not hasattr(attributes, "keys"):
+            raise TypeError(f"attributes is a {type(attributes).__name__}; give a dict")
+        return Permit(admit(self._engine, attributes))
 
     @property
     def name(self) -> str:
+        """What it is called in errors and signals."""
         return self._engine.name
 
     @property
     def state(self) -> State:
+        """Closed, open or half-open, at this moment."""
         with self._engine.up_to_date():
             return self._engine.machine.phase.state
 
     def snapshot(self) -> Snapshot:
+        """The state, the reason for it and the totals, at this moment."""
         return self._engine.snapshot()
 
     def force_open(self, duration: Duration | None = None, reason: str = "") -> None:
@@ -152,14 +190,20 @@ class CircuitBreaker:
 
     def reconfigure(self, **options: Unpack[Changeable]) -> None:
         """Change options, keeping state and totals. If one is bad, nothing changes."""
-        engine = self._engine
-        with engine.up_to_date() as now:
-            engine.settings = check_settings(engine.settings, options)
-            engine.outbox.listener = engine.settings.on_state_change
-            engine.machine.reconfigure(now, engine.settings, engine.in_flight.copy())
+        self._engine.reconfigure(partial(check_settings, options))
 
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self._engine.machine.phase.state}>"
+
+
+def check_fixed_options(telemetry: object, store: object, clock: Callable[[], float]) -> None:
+    if not isinstance(telemetry, Telemetry | None):
+        raise TypeError(f"telemetry={telemetry!r} is not a Telemetry; give one, or None for none")
+    if store is not None and not isinstance(store, Store):
+        # Only the type is shown, since a URL given by mistake may hold a password.
+        raise TypeError(f"store is a {type(store).__name__}; give a tripwatch.fleet.RedisStore")
+    checks.function("clock", clock)
+    checks.number("clock()", clock(), "a clock that returns seconds, as time.monotonic does")
 
 
 def _not_a_function(value: object) -> TypeError:
@@ -171,3 +215,7 @@ def _not_a_function(value: object) -> TypeError:
 def breakers() -> list[CircuitBreaker]:
     """The live breakers, oldest first."""
     return [breaker for ref in _live.copy() if (breaker := ref())]
+
+
+def live_circuits() -> list[SharedCircuit]:
+    return [SharedCircuit(breaker._engine) for breaker in breakers()]

@@ -1,14 +1,52 @@
 """Which errors count against a circuit."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tripwatch.breaker.errors import RejectedError
 from tripwatch.breaker.statuses import GRPC_FAILURES, GRPC_TIMEOUT, is_http_failure
 from tripwatch.core import checks
+from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, Outcome
 
 ErrorTest: TypeAlias = Callable[[Any], object]
 ErrorFilter: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | ErrorTest
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    error_type: str | None = None
+    """What to report in place of the error's own class."""
+    retry_after: float = 0.0
+
+
+def judge_error(
+    error: BaseException,
+    ignore: ErrorTest,
+    failure_on: ErrorTest,
+    on_fault: Callable[[str, Exception], None],
+    outcome: Outcome | None = None,
+) -> Verdict | None:
+    """What an error says of the dependency, or None for a cancellation.
+
+    An adapter's `outcome` takes the place of `failure_on`.
+    """
+    if not isinstance(error, Exception):
+        if names_kind_of(ignore, error):
+            return Verdict(IGNORED)
+        if names_kind_of(failure_on, error):
+            return Verdict(FAILURE)
+        # Anything but these is how asyncio, trio and gevent cancel.
+        is_exit = isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit)
+        return Verdict(IGNORED) if is_exit else None
+    culprit = "ignore"
+    try:
+        if is_rejection(error) or ignore(error):
+            return Verdict(IGNORED)
+        culprit = "failure_on"
+        return Verdict(outcome or (FAILURE if failure_on(error) else SUCCESS))
+    except Exception as fault:
+        on_fault(culprit, fault)
+        return Verdict(IGNORED)
 
 
 def is_failure_by_default(error: Exception) -> bool:

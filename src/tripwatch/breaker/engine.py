@@ -1,11 +1,13 @@
-"""The first half of the one path: admitting a call. `Call` is the second half."""
+"""A state machine with its lock, clock, totals and signals. It decides which calls get in."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 from tripwatch._fork import on_fork, reset_after_fork
-from tripwatch.breaker.call import Call, running_probes, verdicts
+from tripwatch._gc import postponed, run_postponed
 from tripwatch.breaker.contention import wait_for
 from tripwatch.breaker.errors import CircuitOpenError, ConcurrencyLimitError, RejectedError
 from tripwatch.breaker.outbox import Outbox
@@ -16,26 +18,27 @@ from tripwatch.core.backoff import jitter_source
 from tripwatch.core.latency import LatencyAverage
 from tripwatch.core.machine import Machine
 from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase
-from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, REJECTED, Snapshot
+from tripwatch.core.states import HALF_OPEN, OPEN, REJECTED, Outcome, Snapshot
 from tripwatch.core.totals import Totals
 from tripwatch.telemetry import names
-from tripwatch.telemetry.config import Telemetry
-from tripwatch.telemetry.faults import FaultLog
-from tripwatch.telemetry.limiter import SeriesLimiter
-from tripwatch.telemetry.providers import Providers
-from tripwatch.telemetry.readings import mode_field
-from tripwatch.telemetry.reporter import Reporter, Subject
+from tripwatch.telemetry.changes import StateChangeSpan, mode_field
+from tripwatch.telemetry.emitter import Emitter
+from tripwatch.telemetry.reporter import CallReporter, TracedCall
 
 DEFAULT_WORKERS = 64
 
+running_probes: ContextVar[tuple[TracedCall, ...]] = ContextVar("running_probes", default=())
+verdicts: ContextVar[Callable[[Any, Outcome, BaseException | None], None] | None] = ContextVar(
+    "verdicts", default=None
+)
+"""How a fallback hears the ending of every call made beneath it."""
+
 
 class Engine:
-    """A machine with its lock, clock and totals. Adapters call `admit` and settle the `Call`."""
-
     __slots__ = (
         "__weakref__",
         "clock",
-        "faults",
+        "emitter",
         "in_flight",
         "latency",
         "lock",
@@ -50,81 +53,48 @@ class Engine:
     )
 
     def __init__(
-        self,
-        name: str,
-        settings: Settings,
-        telemetry: Telemetry | None,
-        clock: Callable[[], float],
-        limiter: SeriesLimiter | None,
+        self, name: str, settings: Settings, emitter: Emitter, clock: Callable[[], float]
     ) -> None:
-        self.name, self.settings, self.clock = name, settings, clock
-        # Re-entrant, because the collector can finalise a guarded generator at any line.
+        self.name, self.emitter, self.clock = name, emitter, clock
+        self.reporter = None if emitter.config is None else CallReporter(emitter, emitter.config)
+        # The lock is re-entrant, because the collector can finalise a generator at any line.
         self.lock = threading.RLock()
-        self.in_flight: set[Call] = set()
+        self.in_flight: set[TracedCall] = set()
         self.workers: Workers | None = None
-        self.shadow_admitted: set[Call] | None = None
-        """Calls in flight that only shadow mode let in. They hold no `max_concurrent` place."""
+        self.shadow_admitted: set[TracedCall] | None = None
+        """Calls in flight that only shadow mode let in. They hold no `max_concurrent` slot."""
         self.totals, self.latency = Totals(), LatencyAverage()
-        providers = None if telemetry is None else Providers(telemetry)
-        self.faults = FaultLog(name, providers)
-        self.reporter = (
-            None if providers is None else Reporter(name, providers, self.faults, limiter)
-        )
-        self.outbox = Outbox(self.totals, self.reporter, self.faults)
-        self.outbox.listener = settings.on_state_change
+        self.outbox = Outbox(self.totals, emitter)
         self.machine = Machine(name, settings, clock(), self.outbox.post, self.outbox.post_fault)
+        self._adopt(settings)
         reset_after_fork(self)
-        if self.reporter is not None:
-            self.reporter.enrol(self)
 
-    def admit(self, subject: Subject = None, on_worker: bool = False) -> Call:
-        """A call that must be settled, or a `RejectedError`."""
-        # Filled in here, since an `__init__` would add a tenth to the cost of a call.
-        call = Call()
-        call.engine = self
-        call.subject = subject
-        call.span = call.context = call.notes = call.first_item_after = None
-        call.phase = self.machine.unwatched
-        if call.phase is not None and not on_worker and not self.settings.max_concurrent:
-            clock = self.clock
-            call.state, call.started = CLOSED, clock()
-            self.in_flight.add(call)
-        elif refusal := self._decide(call, on_worker):
-            raise refusal.pop()  # A name for it would tie the error and this frame in a cycle.
-        try:
-            if self.reporter is not None:
-                self.reporter.call_started(call)
-            if self.outbox.pending:
-                self._deliver_before(call)
-        except BaseException as interruption:
-            if self.workers is not None:
-                self.workers.release(call)
-            call.raised(interruption)
-            raise
-        return call
+    def _adopt(self, settings: Settings) -> None:
+        self.settings = settings
+        self.outbox.listener, self.totals.in_shadow = settings.on_state_change, settings.shadow
 
-    def _deliver_before(self, call: Call) -> None:
-        """A slow listener must not make a probe look slow."""
-        with self.lock:
-            self.machine.pause(call)
-        self.outbox.deliver()
-        with self.lock:
-            self.machine.restart(call, self.clock())
+    def reconfigure(self, change: Callable[[Settings], Settings]) -> None:
+        with self.up_to_date() as now:
+            self._adopt(change(self.settings))
+            self.machine.reconfigure(now, self.settings, self.in_flight.copy())
 
-    def _decide(self, call: Call, on_worker: bool) -> list[RejectedError] | None:
+    # Admission
+
+    def decide(self, call: TracedCall, on_worker: bool) -> list[RejectedError] | None:
+        """Let the call in, or count and report its rejection and give that in a list."""
         machine, settings, clock, lock = self.machine, self.settings, self.clock, self.lock
         call.phase = None
         error: RejectedError | None = None
         try:
             if not lock.acquire(False):
                 wait_for(lock)
-            call.started = now = clock()
+            call.started = call.waiting_since = now = clock()
             machine.advance(now, call)
             phase = machine.phase
             call.state = state = phase.state
             if settings.shadow or type(phase) is Forced:
-                call.notes = mode_field(machine.mode)
-            # Limits come first, so that a call they turn away takes no probe's place.
+                call.attributes = mode_field(machine.mode)
+            # Limits come first, so that a call they turn away takes no probe's slot.
             if (on_worker or settings.max_concurrent) and state is not OPEN:
                 error = self._over_limit(on_worker)
             if self.workers and type(phase) is HalfOpen:
@@ -138,12 +108,13 @@ class Engine:
                 self._let_in(call, on_worker, error)
                 return None
             self.totals.calls[REJECTED] += 1
+            incident = self.incident()
         finally:
             lock.release()
         if (hear := verdicts.get()) is not None:
             hear(call, REJECTED, error)
         if self.reporter is not None:
-            self.reporter.call_rejected(call, phase, error)
+            self.reporter.rejected(call, error, incident)
         if self.outbox.pending:
             self.outbox.deliver()
         return [error]
@@ -154,20 +125,16 @@ class Engine:
                 self.machine.released(probe)
 
     def _is_within_probe(self, phase: Phase) -> bool:
-        """If so, the probe answers for this call."""
+        """A probe may call its own breaker, and then the probe answers for the inner call."""
         return any(each.phase is phase and each in self.in_flight for each in running_probes.get())
 
-    def _let_in(self, call: Call, on_worker: bool, shadow_admitted: RejectedError | None) -> None:
+    def _let_in(self, call: TracedCall, on_worker: bool, rejection: RejectedError | None) -> None:
         self.in_flight.add(call)
-        if shadow_admitted is not None:
+        if rejection is not None:
             self.totals.shadow_rejections += 1
             self.shadow_admitted = self.shadow_admitted or set()
             self.shadow_admitted.add(call)
-            call.notes = {
-                **(call.notes or {}),
-                names.WOULD_REJECT: True,
-                names.REASON: shadow_admitted.reason,
-            }
+            call.add_attributes({names.WOULD_REJECT: True, names.REASON: rejection.reason})
         if on_worker:
             self.workers = self.workers or Workers(self.name)
             if len(self.workers.busy) < self._worker_limit():
@@ -175,7 +142,7 @@ class Engine:
 
     def _over_limit(self, on_worker: bool) -> ConcurrencyLimitError | None:
         limit = self.settings.max_concurrent
-        if limit and self._active() - len(self.shadow_admitted or ()) >= limit:
+        if limit and self.active() - len(self.shadow_admitted or ()) >= limit:
             return ConcurrencyLimitError(self.name, limit)
         if on_worker and self.workers and len(self.workers.busy) >= self._worker_limit():
             return ConcurrencyLimitError(self.name, self._worker_limit())
@@ -184,8 +151,15 @@ class Engine:
     def _worker_limit(self) -> int:
         return self.settings.max_concurrent or DEFAULT_WORKERS
 
-    def _active(self) -> int:
+    # Reading
+
+    def active(self) -> int:
         return len(self.in_flight) + (len(self.workers.abandoned) if self.workers else 0)
+
+    def incident(self) -> StateChangeSpan | None:
+        """The change that began the present outage, ramp-up or forced state. Hold the lock."""
+        phase = self.machine.phase
+        return None if type(phase) is Closed and not phase.ramp else self.outbox.last_incident
 
     @contextmanager
     def up_to_date(self) -> Iterator[float]:
@@ -196,33 +170,34 @@ class Engine:
                 self.machine.advance(now)
                 yield now
         finally:
+            if postponed:
+                run_postponed()
             self.outbox.deliver()
 
     def snapshot(self) -> Snapshot:
         with self.up_to_date() as now:
-            return self._snapshot(now)
-
-    def observe(self) -> Snapshot:
-        """A snapshot for a metric collection."""
-        with self.lock:
-            self.machine.advance(now := self.clock())
-            snapshot = self._snapshot(now)
-        self.outbox.deliver_from_collection()
-        return snapshot
-
-    def _snapshot(self, now: float) -> Snapshot:
-        phase = self.machine.phase
+            phase, incident = self.machine.phase, self.incident()
+            present = (
+                self.name,
+                phase.state,
+                self.machine.mode,
+                None if isinstance(phase, Closed) else phase.outage.reason,
+                phases.retry_after(phase, now),
+                self.totals.calls.copy(),
+                self.active(),
+                phases.pressure(phase, now),
+                phases.admitted_share(phase, now) if self.settings.ramp_up else None,
+                self.totals.last_opened or None,
+            )
+        if incident is None or incident.outage is None:
+            return Snapshot(*present)
+        span = incident.span_context()
         return Snapshot(
-            name=self.name,
-            state=phase.state,
-            mode=self.machine.mode,
-            reason=None if isinstance(phase, Closed) else phase.outage.reason,
-            retry_after=phases.retry_after(phase, now),
-            calls=self.totals.calls.copy(),
-            active=self._active(),
-            pressure=phases.pressure(phase, now),
-            admitted_share=phases.admitted_share(phase, now) if self.settings.ramp_up else None,
-            last_opened=self.totals.last_opened or None,
+            *present,
+            since=incident.unix_time,
+            cause=incident.outage.cause,
+            rejected=incident.outage.rejected,
+            trace_id=f"{span.trace_id:032x}" if span else None,
         )
 
     def after_fork(self) -> None:
@@ -232,7 +207,7 @@ class Engine:
         self.workers = self.shadow_admitted = None
         self.machine.forget_calls()
         self.totals.clear()
-        self.outbox.after_fork()
+        self.outbox.forget_pending()
 
 
 on_fork(jitter_source.seed)

@@ -6,7 +6,13 @@ from tripwatch.core.states import State
 
 
 class RejectedError(Exception):
-    """The call was never made."""
+    """The call was never made.
+
+    Attributes:
+        name: The breaker's name.
+        reason: Why, in words.
+        retry_after: Seconds until the circuit next lets a call in, or None if that is unknown.
+    """
 
     name: str
     reason: str
@@ -64,6 +70,6 @@ def recast(
     is_open: type[CircuitOpenError],
     is_full: type[ConcurrencyLimitError],
 ) -> RejectedError:
-    """The same rejection, as one of a client library's two classes."""
+    """The same rejection, as one of two subclasses that also derive from a client's own error."""
     kind = is_open if isinstance(error, CircuitOpenError) else is_full
     return kind(*error.__reduce__()[1])

@@ -1,23 +1,20 @@
-"""State changes are posted under the lock, and delivered in order outside it."""
+"""State changes are posted under the breaker's lock, and delivered in order outside it."""
 
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context, copy_context
 from functools import partial
 
-from opentelemetry.context import get_current
-
-from tripwatch._gc import is_finalising
+from tripwatch._gc import own_context, skipped_in_gc
 from tripwatch.core.phases import Transition
 from tripwatch.core.states import StateChange
 from tripwatch.core.totals import Totals
-from tripwatch.telemetry.faults import FaultLog
-from tripwatch.telemetry.reporter import Reporter
+from tripwatch.telemetry.changes import StateChangeSpan
+from tripwatch.telemetry.emitter import Emitter
 
 
-class _Patience:
+class _WaitBudget:
     """Collections wait for listeners a tenth of the time at most, however many breakers ask."""
 
     MOST = 0.5
@@ -25,71 +22,74 @@ class _Patience:
     def __init__(self) -> None:
         self._left, self._since = self.MOST, time.monotonic()
 
-    def wait_for(self, courier: threading.Thread) -> None:
+    def wait_for(self, thread: threading.Thread) -> None:
         began = time.monotonic()
         left = min(self.MOST, self._left + (began - self._since) / 10)
-        courier.join(left)
+        thread.join(left)
         self._since = time.monotonic()
         self._left = max(0.0, left - (self._since - began))
 
 
-_patience = _Patience()
+_wait_budget = _WaitBudget()
 
 
 class Outbox:
     __slots__ = (
         "_delivering",
-        "faults",
+        "_emitter",
+        "_totals",
+        "last_incident",
         "listener",
         "pending",
-        "reporter",
         "subscribers",
-        "totals",
     )
 
-    def __init__(self, totals: Totals, reporter: Reporter | None, faults: FaultLog) -> None:
-        self.totals, self.reporter, self.faults = totals, reporter, faults
+    def __init__(self, totals: Totals, emitter: Emitter) -> None:
+        self._totals, self._emitter = totals, emitter
         self.listener: Callable[[StateChange], object] | None = None
-        self.subscribers: tuple[Callable[[Transition], object], ...] = ()
-        """A store's ears. They hear each change after its span has started."""
-        self.after_fork()
+        self.subscribers: tuple[Callable[[StateChange], object], ...] = ()
+        """A store's callbacks. Unlike the listener, they also hear of a change of mode."""
+        self.last_incident: StateChangeSpan | None = None
+        """The change that began the latest outage or forced state."""
+        self.forget_pending()
 
-    def after_fork(self) -> None:
-        # A list, since an empty deque is a fifth of a breaker's size.
+    def forget_pending(self) -> None:
+        # This is a list, since an empty deque is a fifth of a breaker's size.
         self.pending: list[Callable[[], None]] = []
         self._delivering = threading.Lock()
 
-    def post(self, change: Transition) -> None:
-        event = change.event
+    def post(self, transition: Transition) -> None:
+        change, event = StateChangeSpan(self._emitter, transition), transition.event
         if event.old is not event.new:
-            self.totals.count_transition((event.old, event.new, event.mode))
+            self._totals.count_transition((event.old, event.new, event.mode))
         if event.is_trip:
-            self.totals.last_opened = time.time()
-        # Another thread may deliver it, with a span and a log context of its own.
-        change.trace_context = get_current()
-        self.postpone(self._report, change)
+            self._totals.last_opened = change.unix_time
+        if change.outage and not (
+            self.last_incident and self.last_incident.outage is change.outage
+        ):
+            self.last_incident = change
+            self._emitter.identity.promote()
+        self._postpone(self._report, change)
 
     def post_fault(self, fault: Exception) -> None:
-        self.postpone(self.faults, "the trip rule's predicate", fault)
+        self._postpone(self._emitter.fault, "the trip rule's predicate", fault)
 
-    def postpone(self, report: Callable[..., None], *arguments: object) -> None:
-        # The collector runs amid some other request, whose log context is not ours.
-        context = Context() if is_finalising() else copy_context()
-        self.pending.append(partial(context.run, report, *arguments))
+    def _postpone(self, report: Callable[..., None], *arguments: object) -> None:
+        # Another thread may deliver it, and that thread has a log context of its own.
+        self.pending.append(partial(own_context().run, report, *arguments))
 
     def deliver_from_collection(self) -> None:
         """The SDK holds its lock, which a listener that flushes metrics would wait on for ever."""
-        if self.listener is None:
+        if self.pending and self.listener is None:
             self.deliver()
         elif self.pending:
             with suppress(RuntimeError):  # No thread can start while the interpreter exits.
-                courier = threading.Thread(target=self.deliver, name="tripwatch", daemon=True)
-                courier.start()
-                _patience.wait_for(courier)
+                thread = threading.Thread(target=self.deliver, name="tripwatch", daemon=True)
+                thread.start()
+                _wait_budget.wait_for(thread)
 
+    @skipped_in_gc
     def deliver(self) -> None:
-        if self.pending and is_finalising():
-            return  # Left for the breaker's next use.
         # Whoever is delivering takes our changes too, so a listener may use the breaker.
         while self.pending and self._delivering.acquire(blocking=False):
             delivering = self._delivering
@@ -99,18 +99,17 @@ class Outbox:
             finally:
                 delivering.release()
 
-    def _report(self, change: Transition) -> None:
-        if self.reporter is not None:
-            self.reporter.changed(change)
-        # The trip outlives the call that caused it.
-        change.cause = change.trace_context = None
+    def _report(self, change: StateChangeSpan) -> None:
+        change.report()
         for subscriber in self.subscribers:
-            self._tell("the store", subscriber, change)
+            self._notify("the store", subscriber, change.event)
         if self.listener is not None and change.event.old is not change.event.new:
-            self._tell("on_state_change", self.listener, change.event)
+            self._notify("on_state_change", self.listener, change.event)
 
-    def _tell(self, culprit: str, listener: Callable[..., object], news: object) -> None:
+    def _notify(
+        self, culprit: str, listener: Callable[[StateChange], object], event: StateChange
+    ) -> None:
         try:
-            listener(news)
+            listener(event)
         except Exception as fault:
-            self.faults(culprit, fault)
+            self._emitter.fault(culprit, fault)

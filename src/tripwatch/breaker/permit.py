@@ -1,44 +1,184 @@
-"""Guarding code that is not one function: `admit` and `guard`."""
+"""The public way in for code that is not one function, adapters above all."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import copy_context
 from types import TracebackType
 
-from tripwatch.breaker.call import Call, Scope
+from tripwatch.breaker.call import Call, admit
 from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout
-from tripwatch.core.states import FAILURE, IGNORED, SUCCESS
+from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT
+from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.fields import error_type_of
 
 
 class Permit:
-    """Leave to make one call. The first verdict wins; a permit dropped without one is ignored."""
+    """Permission to make one call, from `breaker.admit()`. Tell it how the call ended.
 
-    __slots__ = ("_call",)
+    The first verdict wins, and a permit that is dropped without one counts as ignored. Any thread
+    may use it: its records carry the log context of the code that asked for it.
+
+    Two arguments recur. `error_type` replaces the error's class in signals, with a status such as
+    "503". `retry_after` is the number of seconds that the dependency asked to be left alone.
+
+    Attributes:
+        timeout: The breaker's `timeout`, which an adapter that said `handles_timeout` must apply.
+    """
+
+    __slots__ = ("_call", "_context", "timeout")
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._context = call, copy_context()
+        self.timeout = call.engine.settings.timeout
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has had its verdict."""
+        return self._call not in self._call.engine.in_flight
+
+    @property
+    def judges_results(self) -> bool:
+        """Whether the breaker has `failure_if`. If not, `record_result` never looks at a result."""
+        return self._call.engine.settings.failure_if is not None
+
+    # While the call runs
+
+    def active(self) -> AbstractContextManager[None]:
+        """A `with` block in which the call's span is current. Send the request inside it."""
+        return _Active(self._call)
+
+    def set_attributes(self, attributes: Fields) -> None:
+        """Add to the call's span and log record, such as the status of its response."""
+        if not self.settled:
+            self._call.add_attributes(attributes)
+
+    def pause(self) -> None:
+        """Say that the call is waiting on the caller's side, such as for a pooled connection.
+
+        Until `resume`, it is neither slow nor hung.
+        """
+        self._call.pause()
+
+    def resume(self) -> None:
+        """Say that the call is waiting for the dependency. That wait is timed from now."""
+        self._call.resume()
+
+    def first_item(self) -> None:
+        """Say that a stream has begun to deliver. However long it then lasts, it is not slow."""
+        self._run(self._call.first_item)
+
+    # Verdicts that the caller has made
+
+    def succeed(self) -> None:
+        """Count a success, or a slow call if it took longer than `slow_after`."""
+        self._run(self._call.settle, SUCCESS)
+
+    def fail(
+        self,
+        error: BaseException | None = None,
+        retry_after: float | None = None,
+        *,
+        error_type: str | None = None,
+    ) -> None:
+        """Count a failure, whatever `failure_on` and `ignore` would say of `error`."""
+        error_type = error_type or _type_of(error) or "failure"
+        self._run(self._call.settle, FAILURE, error_type, error, retry_after or 0.0)
+
+    def ignore(self, error: BaseException | None = None, *, error_type: str | None = None) -> None:
+        """Count neither a success nor a failure, as for a fault of the client's own."""
+        self._run(self._call.settle, IGNORED, error_type or _type_of(error), error)
+
+    def timed_out(
+        self,
+        error: BaseException | None = None,
+        *,
+        error_type: str | None = None,
+        retry_after: float | None = None,
+        callers_timeout: float | None = None,
+    ) -> None:
+        """Count a timeout, unless `ignore` selects `error`.
+
+        If the limit that ran out was the caller's own, give it as `callers_timeout`. One that is
+        too short for even a usual good call is not the dependency's fault, and is ignored.
+        """
+        call = self._call
+        if callers_timeout is not None and call.engine.latency.is_too_short(callers_timeout):
+            self.ignore(error, error_type=error_type)
+        elif error is None:
+            self._run(call.settle, TIMEOUT, error_type or "timeout", None, retry_after or 0.0)
+        else:
+            self._run(call.raised, error, TIMEOUT, error_type, retry_after)
+
+    # Verdicts that the breaker makes
+
+    def cancelled(self, *, error_type: str = "cancelled") -> None:
+        """Say that the caller gave up. That is a timeout if the call had hung, and else ignored."""
+        self._run(self._call.settle, self._call.judge_cancellation(), error_type)
+
+    def record_result(
+        self, result: object, *, retry_after: float | None = None, final: bool = True
+    ) -> None:
+        """Judge a result by `failure_if`.
+
+        With `final=False` a good result is taken for a stream's first item, as the head of an HTTP
+        response is, and the permit still needs a verdict.
+        """
+        if not self.settled:
+            self._run(self._call.returned, result, final, retry_after or 0.0)
+
+    def record_error(
+        self,
+        error: BaseException,
+        *,
+        error_type: str | None = None,
+        retry_after: float | None = None,
+        is_failure: bool | None = None,
+    ) -> None:
+        """Judge an error or a cancellation by `ignore`, and then by `failure_on`.
+
+        An adapter that knows better than `failure_on` says so with `is_failure`.
+        """
+        if not self.settled:
+            outcome = None if is_failure is None else FAILURE if is_failure else SUCCESS
+            self._run(self._call.raised, error, outcome, error_type, retry_after)
+
+    def report_fault(self, culprit: str, fault: BaseException) -> None:
+        """Log that the adapter's own work, named by `culprit`, raised. It settles nothing."""
+        self._call.engine.emitter.fault(culprit, fault)
+
+    def _run(self, action: Callable[..., None], *args: object) -> None:
+        # The context is copied, since two threads cannot be in one context at once.
+        self._context.copy().run(action, *args)
+
+    def __del__(self) -> None:
+        if not self.settled:
+            self.ignore()
+
+
+def _type_of(error: BaseException | None) -> str | None:
+    return None if error is None else error_type_of(error)
+
+
+class _Active:
+    __slots__ = ("_call", "_scope")
 
     def __init__(self, call: Call) -> None:
         self._call = call
 
-    def succeed(self) -> None:
-        self._call.settle(SUCCESS)
+    def __enter__(self) -> None:
+        self._scope = self._call.enter()
 
-    def fail(self, error: BaseException | None = None) -> None:
-        """Count a failure, whatever `failure_on` and `ignore` would say of `error`."""
-        self._call.settle(FAILURE, "failure" if error is None else error_type_of(error), error)
-
-    def ignore(self) -> None:
-        self._call.settle(IGNORED)
-
-    def __del__(self) -> None:
-        if self._call in self._call.engine.in_flight:
-            self.ignore()
+    def __exit__(self, *exception: object) -> None:
+        if self._scope is not None:
+            self._call.leave(self._scope)
 
 
 class Guard:
-    """One `with` or `async with` block."""
+    """One `with` or `async with` block, from `breaker.guard()`."""
 
-    __slots__ = ("_call", "_deadline", "_engine", "_permit", "_scope")
+    __slots__ = ("_deadline", "_engine", "_permit")
 
-    _call: Call
-    _scope: Scope | None
     _deadline: Deadline | None
 
     def __init__(self, engine: Engine) -> None:
@@ -48,19 +188,8 @@ class Guard:
     def _begin(self) -> Permit:
         if self._permit is not None:
             raise RuntimeError("this guard is in use; call breaker.guard() for each block")
-        self._call = self._engine.admit()
-        self._permit = Permit(self._call)
-        self._scope = self._call.enter()
+        self._permit = Permit(admit(self._engine).__enter__())
         return self._permit
-
-    def _end(self, error: BaseException | None) -> None:
-        if self._scope is not None:
-            self._call.leave(self._scope)
-        if error is None:
-            self._call.settle(SUCCESS)
-        else:
-            self._call.raised(error)
-        self._permit = None
 
     def __enter__(self) -> Permit:
         refuse_timeout(self._engine, "a sync `with` block", "breaker.call() or `async with`")
@@ -72,17 +201,19 @@ class Guard:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._end(error)
+        permit, self._permit = self._permit, None
+        if permit is not None:
+            permit._call.__exit__(kind, error, traceback)
+            permit._call.settle(SUCCESS)
 
     async def __aenter__(self) -> Permit:
         permit = self._begin()
-        timeout = self._engine.settings.timeout
-        self._deadline = None if timeout is None else Deadline(self._call, timeout)
+        self._deadline = None if permit.timeout is None else Deadline(permit._call, permit.timeout)
         try:
             if self._deadline is not None:
                 await self._deadline.__aenter__()
         except BaseException as error:
-            self._end(error)
+            self.__exit__(type(error), error, None)
             raise
         return permit
 
@@ -96,4 +227,4 @@ class Guard:
             if self._deadline is not None:
                 await self._deadline.__aexit__(kind, error, traceback)
         finally:
-            self._end(error)
+            self.__exit__(kind, error, traceback)

@@ -18,28 +18,24 @@ def guard_generator(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
         call = permit._call
         step, value = generator.send, None
         while True:
-            scope = call.enter()
-            try:
+            with call:
                 try:
                     item = step(value)
+                except StopIteration as stop:
+                    result = stop.value
+                    break
                 finally:
                     value = None
-                    if scope is not None:
-                        call.leave(scope, resumable=True)
-            except StopIteration as stop:
-                call.settle(SUCCESS)
-                return stop.value
-            except BaseException as error:
-                call.raised(error)
-                raise
             if call.first_item_after is None:
-                call.delivered()
+                call.first_item()
             try:
                 step, value = generator.send, (yield item)
             except GeneratorExit:
                 step = lambda _: _close(generator)  # noqa: E731
             except BaseException as thrown:
                 step, value = generator.throw, thrown
+        call.settle(SUCCESS)
+        return result
 
     return guarded
 
@@ -56,26 +52,19 @@ def guard_async_generator(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any
         timeout = call.engine.settings.timeout
         step: Awaitable[Any] = _first_step(generator)
         while True:
-            scope = call.enter()
-            try:
+            with call:
                 try:
                     if timeout is None:
                         item = await step
                     else:
                         async with Deadline(call, timeout):
                             item = await step
+                except StopAsyncIteration:
+                    break
                 finally:
                     del step
-                    if scope is not None:
-                        call.leave(scope, resumable=True)
-            except StopAsyncIteration:
-                call.settle(SUCCESS)
-                return
-            except BaseException as error:
-                call.raised(error)
-                raise
             if call.first_item_after is None:
-                call.delivered()
+                call.first_item()
                 timeout = None  # It bounds the wait for the first item, not the stream's life.
             try:
                 step = generator.asend((yield item))
@@ -83,12 +72,13 @@ def guard_async_generator(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any
                 step = _aclose(generator)
             except BaseException as thrown:
                 step = generator.athrow(thrown)
+        call.settle(SUCCESS)
 
     return guarded
 
 
 def _first_step(generator: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
-    # Hidden from the event loop, which would otherwise close it and its wrapper at the same time.
+    # The event loop must not know of it, or the loop would close it and its wrapper at once.
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=hooks.finalizer and (lambda _: None))
     try:

@@ -32,7 +32,7 @@ class Workers:
         self._idle = 0
         self.busy: set[object] = set()
         self.abandoned: set[object] = set()
-        """Calls whose caller has gone. They keep their `max_concurrent` place."""
+        """Calls whose caller has gone. They keep their `max_concurrent` slot."""
 
     def start(self, job: Job) -> None:
         with self._lock:

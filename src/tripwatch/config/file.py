@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Unpack
 
-from tripwatch.breaker.circuit import CircuitBreaker
-from tripwatch.breaker.settings import Options
+from tripwatch.breaker.circuit import CircuitBreaker, Options
 from tripwatch.config.values import read_value, refuse_unknown
 from tripwatch.core import checks
 

@@ -2,8 +2,10 @@
 
 import inspect
 import math
+from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
-from typing import TypeAlias
+from difflib import get_close_matches
+from typing import Any, TypeAlias
 
 Duration: TypeAlias = float | timedelta
 
@@ -50,11 +52,21 @@ def flag(option: str, value: object) -> bool:
     return value
 
 
-def function(option: str, value: object) -> None:
+def function(option: str, value: object) -> Callable[..., Any]:
     if not callable(value):
         raise TypeError(f"{option}={value!r} cannot be called; give a function")
     if inspect.iscoroutinefunction(value):
         raise TypeError(f"{option}={value!r} would never be awaited; give a plain function")
+    return value
+
+
+def known_options(given: Iterable[str], known: Collection[str]) -> None:
+    """Raise a `TypeError` for an option that is not known, with the nearest one that is."""
+    for option in given:
+        if option not in known:
+            nearest = get_close_matches(option[:MAX_TEXT], known, n=1)
+            fix = f"did you mean {nearest[0]}?" if nearest else f"give any of {', '.join(known)}"
+            raise TypeError(f"there is no option {option[:MAX_TEXT]!r}; {fix}")
 
 
 def name(value: object) -> str:

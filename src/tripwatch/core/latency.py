@@ -25,6 +25,11 @@ class LatencyAverage:
     def usual(self) -> float:
         return self.average if self.samples >= SAMPLES else ASSUMED
 
+    def is_too_short(self, timeout: float) -> bool:
+        """Whether a caller's own time limit would cut off even a usual good call."""
+        # Under `usual`, a process with tight limits that starts during a hang would never trip.
+        return timeout < (self.average if self.samples else SHORTEST_HANG)
+
     def was_hung(self, started: float, now: float, slow_after: float | None) -> bool:
         """Whether a cancelled call was really a timeout."""
         if slow_after is not None:

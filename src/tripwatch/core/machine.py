@@ -10,25 +10,28 @@ Invariants:
 
 1. A result moves only the phase that admitted it, and does so once.
 2. A success never opens a circuit.
-3. A probe is admitted only while those that passed or hold a place are fewer than `probes`.
-4. No place is held past `probe_timeout`, so a healthy dependency always leads back to closed.
+3. A probe is admitted only while those that passed or hold a slot are fewer than `probes`.
+4. No slot is held past `probe_timeout`, so a healthy dependency always leads back to closed.
 5. Each change replaces `phase` and is announced once, in order.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tripwatch.core.backoff import Backoff
 from tripwatch.core.counters import OnFault
 from tripwatch.core.phases import (
+    NOT_WAITING,
     CallRecord,
+    Cause,
     Closed,
     Forced,
     HalfOpen,
     Open,
     Outage,
     Phase,
+    RemoteOrigin,
     Transition,
 )
 from tripwatch.core.policy import Policy
@@ -37,12 +40,6 @@ from tripwatch.core.states import CLOSED, Mode, State, StateChange
 
 LONGEST_EXTRA_WAIT = 60.0
 HUNG_PROBE_INTERVAL = 300.0
-
-
-class RemoteOrigin(NamedTuple):
-    """Marks a change as learned from the fleet."""
-
-    origin: object = None
 
 
 class Machine:
@@ -83,11 +80,11 @@ class Machine:
 
     def advance(self, now: float, cause: CallRecord | None = None) -> None:
         while self.watched and self.is_slow(oldest := next(iter(self.watched)), now):
-            self._count_against(oldest, now, self._slowness())
+            self._count_against(oldest, now, None)
         phase = self.phase
         if isinstance(phase, Open):
-            if now >= phase.until + phase.standby:
-                self._move(HalfOpen(phase.outage), now, "the wait has passed", cause)
+            if now >= (due := phase.until + phase.standby):
+                self._move(HalfOpen(phase.outage, due), now, "the wait has passed", cause)
         elif isinstance(phase, Closed):
             if phase.ramp and phase.ramp.is_over(now):
                 phase.ramp = None
@@ -109,6 +106,7 @@ class Machine:
         elif type(phase) is HalfOpen and self._has_free_slot(phase, now):
             phase.probe_slots[call] = phase.outage.probes[call] = None
             phase.outage.probed += 1
+            phase.last_call = now
         elif phase.state is CLOSED:
             return None
         else:
@@ -120,13 +118,17 @@ class Machine:
         return None
 
     def pause(self, call: CallRecord) -> None:
-        """The call has yet to begin, so it cannot be overdue."""
+        """The call waits on its own side, so it cannot become overdue."""
+        call.waiting_since = NOT_WAITING
         self.watched.pop(call, None)
 
-    def restart(self, call: CallRecord, now: float) -> None:
-        call.started = now
-        if call.phase is self.phase and self.policy.slow_after is not None:
-            self.watched[call] = None
+    def resume(self, call: CallRecord, now: float) -> None:
+        """The call waits for the dependency, and that wait is timed from now."""
+        self.pause(call)
+        if call.first_item_after is None:
+            call.waiting_since = now
+            if call.phase is self.phase and self.policy.slow_after is not None:
+                self.watched[call] = None
 
     def _has_free_slot(self, phase: HalfOpen, now: float) -> bool:
         policy = self.policy
@@ -155,7 +157,8 @@ class Machine:
 
     def delivered(self, call: CallRecord, now: float) -> None:
         """A stream's first item came. That passes a probe, but feeds no rule."""
-        call.first_item_after = now - call.started
+        call.first_item_after = self.waited(call, now)
+        call.waiting_since = NOT_WAITING
         if self.is_slow(call, now):
             self.failed(call, now)
             return
@@ -179,15 +182,16 @@ class Machine:
     ) -> None:
         """The call failed, or with no `error_type`, was slow."""
         self.released(call)
-        self._count_against(call, now, error_type or self._slowness(), pushback)
+        self._count_against(call, now, error_type, pushback)
 
     def _count_against(
-        self, call: CallRecord, now: float, last: str, pushback: float = 0.0
+        self, call: CallRecord, now: float, error_type: str | None, pushback: float = 0.0
     ) -> None:
         self.watched.pop(call, None)
         phase, call.phase = call.phase, None
         if phase is not self.phase:
             return
+        last = error_type or f"slower than {self.policy.slow_after:g} s"
         if isinstance(phase, HalfOpen):
             self.failed_rounds += 1
             wait = self._wait(pushback, self.waited(call, now), phase.outage.call_gap(now))
@@ -198,12 +202,12 @@ class Machine:
             # A `When` predicate may have used the breaker meanwhile.
             if evidence and phase is self.phase:
                 self._note_trip(phase, now)
-                outage = Outage(f"{evidence[0]}, last: {last}", now)
+                outage = Outage(f"{evidence[0]}, last: {last}", error_type or "slow", now)
                 opened = Open(outage, now + self._wait(pushback))
                 self._move(opened, now, outage.reason, call, numbers=evidence[1])
 
     def released(self, call: CallRecord) -> None:
-        """The call was answered, or counts as neither: it holds no place and is not overdue."""
+        """The call was answered, or counts as neither: it holds no slot and is not overdue."""
         self.watched.pop(call, None)
         phase = self.phase
         if isinstance(phase, HalfOpen):
@@ -217,14 +221,13 @@ class Machine:
             self.phase.outage.probes[probe] = None
 
     def waited(self, call: CallRecord, now: float) -> float:
-        return now - call.started if call.first_item_after is None else call.first_item_after
+        if call.first_item_after is not None:
+            return call.first_item_after
+        return max(0.0, now - call.waiting_since)
 
     def is_slow(self, call: CallRecord, now: float) -> bool:
         slow_after = self.policy.slow_after
         return slow_after is not None and self.waited(call, now) > slow_after
-
-    def _slowness(self) -> str:
-        return f"slower than {self.policy.slow_after:g} s"
 
     # How long to wait
 
@@ -259,22 +262,16 @@ class Machine:
         until = None if duration is None else now + duration
         words = f"forced {state}: {reason}" if reason else f"forced {state}"
         rejected = 0 if isinstance(self.phase, Closed) else self.phase.outage.rejected
-        self._move(Forced(state, Outage(words, now, rejected), until), now, words, remote=remote)
+        self._move(Forced(state, Outage(words, "forced", now, rejected), until), now, words, remote)
 
     def close(
-        self,
-        now: float,
-        reason: str,
-        cause: CallRecord | None = None,
-        remote: RemoteOrigin | None = None,
-        *,
-        with_ramp_up: bool = False,
+        self, now: float, reason: str, cause: Cause = None, *, with_ramp_up: bool = False
     ) -> None:
         """Close with empty counts, ending any forced state."""
         if isinstance(self.phase, Closed):
             self._enter(self._fresh(now, with_ramp_up=False))
         else:
-            self._move(self._fresh(now, with_ramp_up), now, reason, cause, remote=remote)
+            self._move(self._fresh(now, with_ramp_up), now, reason, cause)
 
     def hold_open(
         self, now: float, wait: float, reason: str, remote: RemoteOrigin, standby: float = 0.0
@@ -284,10 +281,20 @@ class Machine:
         if isinstance(phase, Open):
             phase.until, phase.standby = now + wait, standby
         elif isinstance(phase, HalfOpen):
-            self._move(Open(phase.outage, now + wait, standby), now, reason, remote=remote)
+            self._move(Open(phase.outage, now + wait, standby), now, reason, remote)
         elif isinstance(phase, Closed):
             self._note_trip(phase, now)
-            self._move(Open(Outage(reason, now), now + wait, standby), now, reason, remote=remote)
+            outage = Outage(reason, remote.source, now)
+            self._move(Open(outage, now + wait, standby), now, reason, remote)
+
+    def end_standby(self) -> None:
+        """No other process has the turn to probe any more."""
+        if isinstance(self.phase, Open):
+            self.phase.standby = 0.0
+
+    def adopt_failed_rounds(self, rounds: int) -> None:
+        """The wait grows with the fleet's failed rounds, whichever process probed."""
+        self.failed_rounds = rounds
 
     def reconfigure(self, now: float, policy: Policy, under_way: Iterable[CallRecord] = ()) -> None:
         old, self.policy = self.policy, policy
@@ -295,8 +302,8 @@ class Machine:
         if policy.slow_after is None:
             self.watched.clear()
         elif old.slow_after is None:
-            for call in sorted(under_way, key=lambda call: call.started):
-                if call.phase is phase and call.first_item_after is None:
+            for call in sorted(under_way, key=lambda call: call.waiting_since):
+                if call.phase is phase and call.waiting_since != NOT_WAITING:
                     self.watched[call] = None
         if isinstance(phase, Closed):
             if policy.trip != old.trip:
@@ -320,17 +327,9 @@ class Machine:
         return Closed(self.policy.trip.start(now, self.on_fault), now, with_ramp_up, ramp)
 
     def _move(
-        self,
-        new: Phase,
-        now: float,
-        reason: str,
-        cause: CallRecord | None = None,
-        remote: RemoteOrigin | None = None,
-        **details: Any,
+        self, new: Phase, now: float, reason: str, cause: Cause = None, **details: Any
     ) -> None:
         old = self.phase
-        if isinstance(new, Closed) and not isinstance(old, Closed):
-            new.last_outage = old.outage
         self._enter(new)
         self.watched.clear()
         until = new.until if isinstance(new, Open | Forced) else None
@@ -340,15 +339,12 @@ class Machine:
             new.state,
             reason,
             mode=Mode.FORCED if isinstance(old, Forced) else self.mode,
-            source="fleet" if remote else "local",
+            source=cause.source if isinstance(cause, RemoteOrigin) else "local",
             wait=None if until is None else until - now,
             rejected_calls=0 if isinstance(old, Closed) else old.outage.rejected,
             **details,
         )
-        change = Transition(event, cause, remote.origin if remote else None)
-        if not isinstance(new, Closed) and new.outage.opening is None:
-            new.outage.opening = change
-        self.announce(change)
+        self.announce(Transition(event, cause, None if isinstance(new, Closed) else new.outage))
 
     def _enter(self, phase: Phase) -> None:
         self.unwatched, self.at_rest = None, False

@@ -1,39 +1,41 @@
-"""One spell in one state, holding only its own data.
+"""A phase is one stay in one state, with the data that only that state needs.
 
-A phase's identity is the generation number: each change of state makes a new one.
+Each change of state makes a new phase, so a late result is known by its phase's identity.
 """
 
+import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias, final
+from typing import ClassVar, NamedTuple, TypeAlias, final
 
 from tripwatch.core.counters import RuleCounter
 from tripwatch.core.ramp import Ramp
 from tripwatch.core.states import State, StateChange
 
+NOT_WAITING = math.inf
+
 
 class CallRecord:
     """One call, as the machine knows it."""
 
-    __slots__ = ("first_item_after", "phase", "started")
+    __slots__ = ("first_item_after", "phase", "started", "waiting_since")
 
     started: float
+    waiting_since: float
+    """When it began to wait for the dependency, or `NOT_WAITING`."""
     phase: "Phase | None"
     """The phase that its result may move, or None if it moves nothing."""
     first_item_after: float | None
     """How long a stream took to deliver."""
 
 
-@dataclass(eq=False, slots=True)
-class Transition:
-    """A `StateChange` with what telemetry needs to place it in a trace."""
+@dataclass(frozen=True, slots=True)
+class RemoteOrigin:
+    """Marks a change that was decided outside this process."""
 
-    event: StateChange
-    cause: CallRecord | None
-    origin: object = None
-    """For news from the fleet, the span context of the change that began it."""
-    trace_context: Any = None
-    notice: object = None
-    """This and `trace_context` are kept for whoever reports the change."""
+    source: str = "fleet"
+
+
+Cause: TypeAlias = CallRecord | RemoteOrigin | None
 
 
 @dataclass(eq=False, slots=True)
@@ -41,15 +43,25 @@ class Outage:
     """The time from leaving closed until closing again."""
 
     reason: str
+    cause: str
+    """The reason in one word, such as an error's type."""
     since: float
     rejected: int = 0
     probed: int = 0
-    opening: Transition | None = None
     probes: dict[CallRecord, None] = field(default_factory=dict)
     """Unanswered probes of every round."""
 
     def call_gap(self, now: float) -> float:
         return (now - self.since) / max(1, self.rejected + self.probed)
+
+
+class Transition(NamedTuple):
+    """What the machine announces."""
+
+    event: StateChange
+    cause: Cause
+    outage: Outage | None
+    """The outage that the circuit is now in."""
 
 
 @final
@@ -60,7 +72,6 @@ class Closed:
     since: float
     after_outage: bool = False
     ramp: Ramp | None = None
-    last_outage: Outage | None = None
 
 
 @final
@@ -78,6 +89,8 @@ class Open:
 class HalfOpen:
     state: ClassVar[State] = State.HALF_OPEN
     outage: Outage
+    last_call: float
+    """When a call last arrived, or else when the wait passed."""
     passed: int = 0
     probe_slots: dict[CallRecord, None] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""The words that every other part speaks: states, modes, outcomes and changes."""
+"""The public values that all parts share: states, modes, outcomes, changes and snapshots."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from enum import StrEnum
 
 
 class State(StrEnum):
+    """A closed circuit lets calls in, an open one rejects them, and a half-open one probes."""
+
     CLOSED = "closed"
     OPEN = "open"
     HALF_OPEN = "half_open"
@@ -20,6 +22,8 @@ class Mode(StrEnum):
 
 
 class Outcome(StrEnum):
+    """How a call ended. Slow, failed and timed-out calls count against the circuit."""
+
     SUCCESS = "success"
     SLOW = "slow"
     FAILURE = "failure"
@@ -35,7 +39,19 @@ CLOSED, OPEN, HALF_OPEN = State
 
 @dataclass(frozen=True, slots=True)
 class StateChange:
-    """What `on_state_change` is given."""
+    """What `on_state_change` is given.
+
+    Attributes:
+        name: The breaker's name.
+        old: The state before.
+        new: The state after.
+        reason: Why it changed, in words.
+        mode: Whether the change was real, forced or only in shadow.
+        source: "local", or where the change came from, such as "fleet".
+        wait: Seconds until the next probe, or until a forced state ends.
+        rejected_calls: How many calls were rejected since the circuit was last closed.
+        numbers: What the trip rule had counted.
+    """
 
     name: str
     old: State
@@ -43,36 +59,48 @@ class StateChange:
     reason: str
     mode: Mode = Mode.NORMAL
     source: str = "local"
-    """`"fleet"` when the change was learned from a store."""
     wait: float | None = None
-    """Seconds until the next probe, or until a forced state ends."""
     rejected_calls: int = 0
-    """How many calls were rejected since the circuit was last closed."""
     numbers: Mapping[str, float] = field(default_factory=dict, hash=False)
-    """What the trip rule had counted."""
 
     @property
     def is_trip(self) -> bool:
+        """Whether a closed circuit opened without being forced."""
         return self.old is State.CLOSED and self.new is State.OPEN and self.mode is not Mode.FORCED
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """A breaker at one moment."""
+    """A breaker at one moment.
+
+    Attributes:
+        name: The breaker's name.
+        state: Closed, open or half-open.
+        mode: Normal, shadow or forced.
+        reason: Why the circuit is not closed, or why it is forced.
+        retry_after: Seconds until an open circuit next lets a call in, if that is known.
+        calls: The lifetime count of each outcome, as in `calls["failure"]`.
+        active: How many calls are under way.
+        pressure: How near the circuit is to tripping, from 0 to 1.
+        admitted_share: With `ramp_up`, the share of calls let in.
+        last_opened: The Unix time of the last trip.
+        since: The Unix time at which the present outage or forced state began.
+        cause: What began it, in one word, such as "ConnectionError", "503" or "forced".
+        rejected: How many calls it has rejected.
+        trace_id: The trace that holds the span of its start.
+    """
 
     name: str
     state: State
     mode: Mode
     reason: str | None
-    """Why the circuit is not closed, or why it is forced."""
     retry_after: float | None
-    """Seconds until an open circuit next lets a call in, if that is known."""
-    calls: Mapping[Outcome, int] = field(hash=False)
-    """Lifetime counts."""
+    calls: Mapping[str, int] = field(hash=False)
     active: int
     pressure: float
-    """How near the circuit is to tripping, from 0 to 1."""
     admitted_share: float | None
-    """With `ramp_up`, the share of calls let in."""
     last_opened: float | None
-    """The Unix time of the last trip."""
+    since: float | None = None
+    cause: str | None = None
+    rejected: int = 0
+    trace_id: str | None = None

@@ -9,7 +9,7 @@ from tripwatch.demo.screens import open_screen
 from tripwatch.demo.script import USUAL_DURATION, act_at
 from tripwatch.demo.service import Inventory
 from tripwatch.demo.shop import CIRCUITS, shopping
-from tripwatch.telemetry.setup import setup_telemetry
+from tripwatch.export.setup import setup_telemetry
 
 FRAME = 0.1
 

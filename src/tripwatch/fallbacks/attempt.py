@@ -4,10 +4,10 @@ from collections.abc import Coroutine
 from typing import Any
 
 from tripwatch._gc import collecting, is_finalising
-from tripwatch.breaker.call import Call, verdicts
+from tripwatch.breaker.call import Call
 from tripwatch.breaker.circuit import breakers
-from tripwatch.breaker.classify import is_rejection
-from tripwatch.breaker.engine import Engine
+from tripwatch.breaker.classify import is_rejection, judge_error
+from tripwatch.breaker.engine import Engine, verdicts
 from tripwatch.breaker.errors import RejectedError
 from tripwatch.core.states import IGNORED, REJECTED, SLOW, SUCCESS, Outcome
 from tripwatch.fallbacks.target import Target, is_lazy, is_pending, too_lazy
@@ -101,7 +101,11 @@ class Attempt:
 
     def is_ignored(self, error: Exception) -> bool:
         call = self.last_call
-        return call is not None and not is_rejection(error) and call.ignores(error)
+        if call is None or is_rejection(error):
+            return False
+        engine = call.engine
+        verdict = judge_error(error, engine.settings.ignore, bool, engine.emitter.fault, SUCCESS)
+        return verdict is not None and verdict.outcome is IGNORED
 
     def engine_behind(self, error: BaseException | None = None) -> Engine | None:
         """The breaker that the error, or else the call, concerns."""

@@ -23,7 +23,7 @@ from tripwatch.breaker.functions import is_kind
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co, finish
-from tripwatch.fallbacks.signals import Voice
+from tripwatch.fallbacks.signals import count, emitter_for, fell_back
 from tripwatch.fallbacks.target import Target, too_lazy
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
@@ -102,7 +102,7 @@ class Fallback(Generic[T_co]):
             handler.attach(target)
             if target.engine is not None:  # Exported at zero, or a rate would miss the first use.
                 for outcome in (names.ANSWERED, names.PASSED, names.FAILED):
-                    Voice(target.engine).count(handler.label, outcome, 0)
+                    count(target.engine.emitter, handler.label, outcome, 0)
         return target
 
     def _begin(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
@@ -128,11 +128,11 @@ class Fallback(Generic[T_co]):
                 return True
             return bool(self._selects(error))
         except Exception as fault:
-            Voice(attempt.engine_behind(error)).faults("a fallback's `on`", fault)
+            emitter_for(attempt.engine_behind(error)).fault("a fallback's `on`", fault)
             return False
 
     async def _answer(self, attempt: Attempt, error: Exception) -> Any:
-        voice = Voice(attempt.engine_behind(error))
+        emitter = emitter_for(attempt.engine_behind(error))
         traceback = error.__traceback__
         for handler in self._handlers:
             fields: dict[str, Any] = {
@@ -141,7 +141,7 @@ class Fallback(Generic[T_co]):
                 names.HANDLER: handler.label,
                 names.OUTCOME: names.ANSWERED,
             }
-            with voice.span(names.FALLBACK_EVENT, fields):
+            with emitter.span(names.FALLBACK_EVENT, fields):
                 try:
                     return await handler.answer(attempt, error, fields)
                 except BaseException as raised:
@@ -151,7 +151,7 @@ class Fallback(Generic[T_co]):
                     fields[names.OUTCOME] = names.PASSED
                     error.__traceback__ = traceback  # The handlers' frames would hide its origin.
                 finally:
-                    voice.fell_back(fields)
+                    fell_back(emitter, fields)
         try:
             raise error
         finally:

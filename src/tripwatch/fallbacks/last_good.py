@@ -17,7 +17,7 @@ from tripwatch.fallbacks.attempt import CLEAN, Attempt
 from tripwatch.fallbacks.copies import FailedResponse, Frozen
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.keys import key_for
-from tripwatch.fallbacks.signals import Voice
+from tripwatch.fallbacks.signals import emitter_for
 from tripwatch.fallbacks.target import Target
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
@@ -100,4 +100,4 @@ class LastGood(Handler[Never]):
                 REASON: reason,
                 ERROR_TYPE: error_type_of(fault),
             }
-            Voice(attempt.engine_behind()).log(logging.WARNING, names.UNCACHED_EVENT, fields)
+            emitter_for(attempt.engine_behind()).log(logging.WARNING, names.UNCACHED_EVENT, fields)

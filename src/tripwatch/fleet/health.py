@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 
-from tripwatch.breaker.engine import Engine
+from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.fields import error_type_of
@@ -24,9 +24,9 @@ class Health:
         # Only the type is kept: a message can quote a command, and AUTH is one.
         self.is_connected, self._error_type = False, error_type_of(error)
 
-    def tell(self, engines: list[Engine]) -> None:
+    def tell(self, circuits: list[SharedCircuit]) -> None:
         """Through a breaker's logger, so it waits until there is a breaker."""
-        if not engines or self._told_of_loss == (self._error_type is not None):
+        if not circuits or self._told_of_loss == (self._error_type is not None):
             return
         self._told_of_loss = not self._told_of_loss
         level, reason = logging.INFO, f"Redis at {self._address} is back; circuits are shared again"
@@ -36,8 +36,8 @@ class Health:
             reason = f"Redis at {self._address} cannot be used; circuits are local until it can"
             fields = {**fields, names.ERROR_TYPE: self._error_type}
         fields = {**fields, names.REASON: reason}
-        if reporter := next((engine.reporter for engine in engines if engine.reporter), None):
-            reporter.log(level, names.STORE_EVENT, fields)
+        if emitter := next((each.emitter for each in circuits if each.emitter.config), None):
+            emitter.log(level, names.STORE_EVENT, fields)
         else:
             with suppress(Exception):
                 write(stdlib_logger, level, names.STORE_EVENT, fields)

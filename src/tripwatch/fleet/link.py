@@ -7,12 +7,12 @@ so it probes by itself when the prober or Redis goes away.
 import math
 import time
 
-from tripwatch.breaker.engine import Engine
+from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.core.backoff import jitter_source
-from tripwatch.core.machine import RemoteOrigin
-from tripwatch.core.phases import Closed, Forced, HalfOpen, Open
+from tripwatch.core.states import HALF_OPEN
 from tripwatch.fleet.orders import Orders
 from tripwatch.fleet.records import Record, Report, SharedOutage, milliseconds, write_trace
+from tripwatch.telemetry.changes import TracedOrigin
 
 TURN = 0.25
 """How long a turn may go unused before more processes are offered one."""
@@ -55,69 +55,65 @@ class Link:
         self._stale_at = self._renew_at = -math.inf
         self._calls = 0
 
-    def count_calls(self, engine: Engine, now: float) -> None:
-        calls = sum(engine.totals.calls.values())
-        if calls != self._calls or engine.in_flight:
+    def count_calls(self, circuit: SharedCircuit, now: float) -> None:
+        calls, under_way = circuit.calls
+        if calls != self._calls or under_way:
             self._calls, self.last_call = calls, now
 
     # Speaking
 
-    def _notice_own_change(self, engine: Engine, now: float) -> None:
-        phase = engine.machine.phase
-        if _progress(engine) != self._seen:
+    def _notice_own_change(self, circuit: SharedCircuit, now: float) -> None:
+        if _progress(circuit) != self._seen:
             self.unsent, self._terms = self._about(self.outage), None
             self._stale_at = now + STALE_AFTER
-            if isinstance(phase, Open | HalfOpen):
+            if circuit.outage:
                 self.unsent["kind"] = "failed"
             else:
-                recovered = isinstance(phase, Closed) and phase.after_outage
-                self.unsent |= {"kind": "closed", "recovered": recovered}
+                self.unsent |= {"kind": "closed", "recovered": circuit.has_recovered}
                 self.outage = None
         # A shadow's settings are on trial, so it follows the fleet and has no say in it.
-        if engine.settings.shadow:
+        if circuit.is_shadow:
             self.unsent = None
         # A failure is evidence for a while. A recovery is true until the next change.
         if self.unsent and self.unsent["kind"] == "failed" and now > self._stale_at:
             self.unsent = None
 
-    def report(self, engine: Engine, now: float, may_vote: bool) -> Report | None:
+    def report(self, circuit: SharedCircuit, now: float, may_vote: bool) -> Report | None:
         """What cannot wait for the next heartbeat. Call `follow` first."""
         if self.unsent is None:
-            return self._probing(engine, now)
+            return self._probing(circuit, now)
         if self.unsent["kind"] != "failed":
             return self.unsent
-        with engine.lock:
-            phase, rounds = engine.machine.phase, engine.machine.failed_rounds
-            wait = phase.until - engine.clock() if isinstance(phase, Open) else 0.0
-        if not may_vote or not isinstance(phase, Open | HalfOpen):
+        with circuit.locked():
+            own, rounds, wait = circuit.outage, circuit.failed_rounds, circuit.wait
+        if not may_vote or own is None:
             return None
-        trace, trip = "", phase.outage.opening
-        if engine.reporter is not None and trip is not None:
-            trace = write_trace(engine.reporter.notice(trip).span.get_span_context())
+        trace = write_trace(span) if (span := circuit.trip_span()) else ""
         numbers = {"wait": milliseconds(wait), "rounds": rounds}
-        return {**self.unsent, **numbers, "reason": phase.outage.reason, "trace": trace}
+        return {**self.unsent, **numbers, "reason": own.reason, "trace": trace}
 
-    def _probing(self, engine: Engine, now: float) -> Report | None:
-        if self.outage is None or now < self._renew_at or engine.settings.shadow:
+    def _probing(self, circuit: SharedCircuit, now: float) -> Report | None:
+        if self.outage is None or now < self._renew_at or circuit.is_shadow:
             return None
-        with engine.lock:
-            phase = engine.machine.phase
-            if not isinstance(phase, HalfOpen) or not phase.probe_slots:
+        with circuit.locked():
+            if (probing_since := circuit.probing_since) is None:
                 return None
             # Timed from the turn's first probe, since ignored ones can follow each other for ever.
             if (turn := (self.outage.id, self.outage.turn)) != self._lease[0]:
-                self._lease = turn, next(iter(phase.probe_slots)).started
-            if engine.clock() - self._lease[1] > LONGEST_PROBE:
+                self._lease = turn, probing_since
+            if circuit.now() - self._lease[1] > LONGEST_PROBE:
                 return None
         self._renew_at = now + RENEW_EVERY
         return {**self._about(self.outage), "kind": "probing"}
 
-    def volunteer(self, engine: Engine, record: Record, me: str, now: float) -> Report | None:
+    def volunteer(
+        self, circuit: SharedCircuit, record: Record, me: str, now: float
+    ) -> Report | None:
         """Ask for a place in the line of probers, which is for processes with calls to make."""
         outage = record.at(now).outage
         if outage is None or outage.over or me in outage.line or len(outage.line) >= LONGEST_LINE:
             return None
-        if self.outage is None or engine.settings.shadow or now - self.last_call > IDLE_AFTER:
+        if self.outage is None or circuit.is_shadow or now - self.last_call > IDLE_AFTER:
             return None
         return {**self._about(outage), "kind": "waiting"}
 
@@ -126,86 +122,69 @@ class Link:
 
     # Listening
 
-    def follow(self, engine: Engine, record: Record, me: str) -> None:
+    def follow(self, circuit: SharedCircuit, record: Record, me: str) -> None:
         """Bring the circuit into line with the fleet. An empty record sets it free."""
-        # Not `up_to_date`: only a call should make a waiting circuit half-open.
-        with engine.lock:
+        with circuit.locked():
             now = time.monotonic()
-            self._notice_own_change(engine, now)
+            self._notice_own_change(circuit, now)
             outage, order = record.at(now)
-            if order and self._orders.obey(engine, order, now):
+            if order and self._orders.obey(circuit, order, now):
                 self.outage = self.unsent = None
             if outage is None:
-                self._set_free(engine)
+                self._set_free(circuit)
             elif outage.over:
-                self._end(engine, outage, now)
+                self._end(circuit, outage, now)
             elif self.unsent is None:
-                self._hold(engine, outage, me, now)
-            self._seen = _progress(engine)
+                self._hold(circuit, outage, me, now)
+            self._seen = _progress(circuit)
             if self.outage is None or outage is None or not outage.over:
                 self._close_at = math.inf
             self.look_at = self._close_at
             # A probe can start without a change of state, so a half-open circuit is watched.
-            if outage and self.outage and isinstance(engine.machine.phase, HalfOpen):
+            if outage and self.outage and circuit.state is HALF_OPEN:
                 self.look_at = min(self.look_at, now + WATCH_EVERY)
-        engine.outbox.deliver()
 
-    def _hold(self, engine: Engine, outage: SharedOutage, me: str, now: float) -> None:
-        machine = engine.machine
-        phase = machine.phase
-        if isinstance(phase, Forced):
+    def _hold(self, circuit: SharedCircuit, outage: SharedOutage, me: str, now: float) -> None:
+        if circuit.forcing:
             self._terms = None
             return
         self.outage = outage
         # Turns that go unused are offered to 1, 2, 4 and 7 more processes, and then to all.
         place = outage.line.index(me) if me in outage.line else LONGEST_LINE + 1
-        if (terms := (outage.stamp, place)) == self._terms or self._keeps_its_turn(engine, now):
+        if (terms := (outage.stamp, place)) == self._terms or self._keeps_its_turn(circuit, now):
             return
         self._terms = terms
         my_turn = max(outage.probe_at, outage.busy_until) + TURN * place.bit_length()
         # A probe that has begun is left to finish, or a slow one might never close the circuit.
-        if not (
-            isinstance(phase, HalfOpen) and (phase.probe_slots or phase.passed or my_turn <= now)
-        ):
+        has_begun = circuit.probing_since is not None or circuit.probes_passed
+        if not (circuit.state is HALF_OPEN and (has_begun or my_turn <= now)):
             wait = max(0.0, outage.probe_at - now)
             standby = max(0.0, my_turn - now - wait)
             reason = f"the fleet saw {outage.reason}"
-            machine.hold_open(engine.clock(), wait, reason, RemoteOrigin(outage.origin), standby)
-        # The backoff grows with the fleet's failed rounds, whoever probed.
-        machine.failed_rounds = outage.rounds
+            circuit.hold_open(wait, standby, reason, TracedOrigin(span_context=outage.origin))
+        circuit.adopt_failed_rounds(outage.rounds)
 
-    def _keeps_its_turn(self, engine: Engine, now: float) -> bool:
+    def _keeps_its_turn(self, circuit: SharedCircuit, now: float) -> bool:
         """Or a sick and busy process would take every turn before this one had a call."""
         was_first = self._terms is not None and self._terms[1] == 0
-        if not was_first or now - self.last_call <= SPARSE_AFTER:
-            return False
-        phase = engine.machine.phase
-        if isinstance(phase, Open):
-            return engine.clock() >= phase.until + phase.standby
-        return isinstance(phase, HalfOpen)
+        return was_first and now - self.last_call > SPARSE_AFTER and circuit.may_probe
 
-    def _end(self, engine: Engine, outage: SharedOutage, now: float) -> None:
+    def _end(self, circuit: SharedCircuit, outage: SharedOutage, now: float) -> None:
         if self.outage is None or self.outage.id != outage.id:
             return
         if self._close_at == math.inf:
             self._close_at = now + CLOSING_JITTER * jitter_source.random()
         if now >= self._close_at:
             self.outage = self.unsent = None
-            if isinstance(engine.machine.phase, Open | HalfOpen):
-                remote = RemoteOrigin(outage.origin)
-                engine.machine.close(
-                    engine.clock(), "the fleet's probes passed", remote=remote, with_ramp_up=True
-                )
+            if circuit.outage:
+                origin = TracedOrigin(span_context=outage.origin)
+                circuit.close("the fleet's probes passed", origin, with_ramp_up=True)
 
-    def _set_free(self, engine: Engine) -> None:
+    def _set_free(self, circuit: SharedCircuit) -> None:
         self._terms = None
-        if isinstance(phase := engine.machine.phase, Open):
-            phase.standby = 0.0
+        circuit.end_standby()
 
 
-def _progress(engine: Engine) -> object:
+def _progress(circuit: SharedCircuit) -> object:
     """Differs after a trip, a failed probe or a closing, but not when a wait merely ends."""
-    phase = engine.machine.phase
-    if isinstance(phase, Open | HalfOpen):
-        return phase.outage, engine.machine.failed_rounds
-    return None
+    return circuit.outage and (circuit.outage, circuit.failed_rounds)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from tripwatch.breaker.engine import Engine
-from tripwatch.core.phases import Forced
+from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.fleet.link import Link
 
 REFRESH_EVERY = 20.0
@@ -17,17 +16,18 @@ class Roll:
         self._states: dict[str, str] = {}
         self._present: dict[str, tuple[float, bool]] = {}
 
-    def differences(self, members: Iterable[tuple[Link, Engine]], now: float) -> dict[str, object]:
+    def differences(
+        self, members: Iterable[tuple[Link, SharedCircuit]], now: float
+    ) -> dict[str, object]:
         states: dict[str, str] = {}
         present: dict[str, bool] = {}
-        for link, engine in members:
-            phase = engine.machine.phase
-            states[link.name] = f"{'forced_' * isinstance(phase, Forced)}{phase.state}"
-            link.count_calls(engine, now)
+        for link, circuit in members:
+            states[link.name] = f"{'forced_' * bool(circuit.forcing)}{circuit.state}"
+            link.count_calls(circuit, now)
             told_at, told_of_calls = self._present.get(link.name, (-REFRESH_EVERY * 2, False))
             has_calls = link.last_call > link.made and now - link.last_call < REFRESH_EVERY
             is_due = now - told_at >= REFRESH_EVERY or (has_calls and not told_of_calls)
-            if is_due and not engine.settings.shadow:
+            if is_due and not circuit.is_shadow:
                 present[link.name] = has_calls
                 self._present[link.name] = now, has_calls
         changed: dict[str, object] = dict(states.items() - self._states.items())

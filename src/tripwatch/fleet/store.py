@@ -8,7 +8,7 @@ from typing import Self
 import redis
 
 from tripwatch._fork import on_fork
-from tripwatch.breaker.engine import Engine
+from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
 from tripwatch.fleet.quorum import Quorum
@@ -58,11 +58,11 @@ class RedisStore:
         """Whether the last exchange with Redis went well."""
         return self._worker.health.is_connected
 
-    def attach(self, engine: Engine) -> None:
+    def attach(self, circuit: SharedCircuit) -> None:
         """Called by a breaker that is given this store."""
-        link = self._worker.attach(engine)
+        link = self._worker.attach(circuit)
         # The breaker keeps the store alive in this way, and never the reverse.
-        engine.outbox.subscribers += (lambda change: self._worker.stir(link),)
+        circuit.subscribe(lambda change: self._worker.stir(link))
 
     def close(self) -> None:
         """Leave the fleet. The breakers go on working, each on its own."""
@@ -91,6 +91,6 @@ def _close_all() -> None:
         store.close()
 
 
-# Hooks run in the order of their registration, so the engines have new locks by now.
+# Hooks run in the order of their registration, so the circuits have new locks by now.
 on_fork(_restart_all)
 atexit.register(_close_all)

@@ -5,12 +5,12 @@ import os
 import secrets
 import threading
 import time
-import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from queue import Empty, SimpleQueue
 
-from tripwatch.breaker.engine import Engine
+from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.health import Health
 from tripwatch.fleet.link import Link
@@ -29,14 +29,14 @@ CATCH_UP = 0.1
 SETTLING = 3.0
 """After Redis is back, votes wait this long for the healthy hosts to be counted again."""
 
-Members = list[tuple[Link, Engine]]
+Members = list[tuple[Link, SharedCircuit]]
 
 
 class Worker:
     def __init__(self, server: Server, host: str, quorum: Quorum) -> None:
         self._server, self._host, self._quorum = server, host, quorum
         # A plain dict, because a copy of it is atomic while other threads make breakers.
-        self._links: dict[weakref.ref[Engine], Link] = {}
+        self._links: dict[Callable[[], SharedCircuit | None], Link] = {}
         self._view = View(host)
         self.is_stopped = False
         self.start()
@@ -58,10 +58,10 @@ class Worker:
 
     # On other threads, where the collector may have interrupted anything: so no lock is taken.
 
-    def attach(self, engine: Engine) -> Link:
-        link = Link(engine.name)
-        link.follow(engine, self._view.records.get(engine.name, NOTHING), self.me)
-        self._links[weakref.ref(engine, self._links.pop)] = link
+    def attach(self, circuit: SharedCircuit) -> Link:
+        link = Link(circuit.name)
+        link.follow(circuit, self._view.records.get(circuit.name, NOTHING), self.me)
+        self._links[circuit.weak()] = link
         if not self._wants_beat:
             self._wants_beat = True
             self.stir(link)
@@ -94,7 +94,13 @@ class Worker:
         self._server.disconnect()
 
     def _members(self) -> Members:
-        return [(link, engine) for ref, link in self._links.copy().items() if (engine := ref())]
+        members = []
+        for reference, link in self._links.copy().items():
+            if circuit := reference():
+                members.append((link, circuit))
+            else:
+                del self._links[reference]
+        return members
 
     def _work(self) -> float:
         """Do what is due, and say when there will be more."""
@@ -102,7 +108,7 @@ class Worker:
         reports = self._follow(members)
         if reports or time.monotonic() >= self._beat_at():
             self._exchange(reports)
-            self.health.tell([engine for _, engine in members])
+            self.health.tell([circuit for _, circuit in members])
             self.has_tried.set()
             return -math.inf
         return min([self._beat_at(), *(link.look_at for link, _ in members)])
@@ -113,18 +119,18 @@ class Worker:
 
     def _follow(self, members: Members) -> list[tuple[Link, Report]]:
         now, reports = time.monotonic(), []
-        for link, engine in members:
+        for link, circuit in members:
             if not (link.is_stirred or link.unsent or link.look_at <= now):
                 continue
             link.is_stirred, link.look_at = False, math.inf
             try:
-                link.follow(engine, self._view.records.get(link.name, NOTHING), self.me)
+                link.follow(circuit, self._view.records.get(link.name, NOTHING), self.me)
                 if self.health.is_connected:
-                    report = link.report(engine, now, may_vote=now >= self._votes_from)
+                    report = link.report(circuit, now, may_vote=now >= self._votes_from)
                     reports += [(link, report)] if report else []
             # Listeners run here, and one that calls sys.exit must not end the sharing.
             except BaseException as fault:
-                engine.faults("the store", fault)
+                circuit.emitter.fault("the store", fault)
         return reports
 
     def _read_inbox(self, until: float) -> None:
@@ -170,8 +176,8 @@ class Worker:
         self._roll = self._roll or Roll()
         differences = self._roll.differences(members, now)
         offers = (
-            link.volunteer(engine, self._view.records.get(link.name, NOTHING), self.me, now)
-            for link, engine in members
+            link.volunteer(circuit, self._view.records.get(link.name, NOTHING), self.me, now)
+            for link, circuit in members
         )
         return self._server.ask(
             process=self.me,

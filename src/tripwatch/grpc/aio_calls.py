@@ -40,7 +40,7 @@ def _judge_finished(attempt: Attempt, rpc: Any, pause: float = 0.001) -> None:
             _judges.add(judge)
             judge.add_done_callback(_judges.discard)
     except Exception as fault:  # Let out, it would replace the caller's result.
-        attempt.call.engine.faults("reading a gRPC status", fault)
+        attempt.call.engine.emitter.fault("reading a gRPC status", fault)
         attempt.raised(fault)
 
 

@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 from grpc import RpcError, StatusCode
 from grpc.aio import ClientCallDetails
 
+from tripwatch.breaker.call import admit
 from tripwatch.breaker.circuit import CircuitBreaker
+from tripwatch.breaker.classify import judge_error
 from tripwatch.core.latency import SHORTEST_HANG
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT, Outcome
 from tripwatch.grpc.retry_info import requested_wait
@@ -74,7 +76,7 @@ class Attempt:
                 self.details = copy_details(details, details.method, timeout)
             else:
                 self.patience, self._start_timer = timeout, start_timer
-        self.call = call = engine.admit(attributes)  # Last, so nothing can leave it unsettled.
+        self.call = call = admit(engine, attributes)  # Last, so nothing can leave it unsettled.
         # Only while the caller waits for the server can giving up mean a hang.
         self._waiting_since = None if streams else call.started
 
@@ -98,7 +100,7 @@ class Attempt:
     def delivered(self) -> None:
         self.stop_waiting()
         self._disarm()
-        self._context.copy().run(self.call.delivered)
+        self._context.copy().run(self.call.first_item)
 
     def on_expiry(self, give_up: Callable[[], object]) -> None:
         """How to end the RPC when patience runs out. It must be quick."""
@@ -126,7 +128,7 @@ class Attempt:
             if self._give_up is not None:
                 self._give_up()
         except Exception as fault:  # Let out, it would end the thread that all timers share.
-            self.call.engine.faults("cancelling a gRPC call", fault)
+            self.call.engine.emitter.fault("cancelling a gRPC call", fault)
 
     def _disarm(self) -> None:
         if (stop_timer := self._stop_timer) is not None:
@@ -144,9 +146,10 @@ class Attempt:
         if self.patience is not None:
             self._disarm()
         if not self.judges_response:
-            self._context.copy().run(self.call.settle, SUCCESS, None, None, _OK)
+            self._settle(SUCCESS, None, None, _OK)
         elif self.is_unsettled:
-            self._context.copy().run(self.call.returned, response, _OK)
+            self.call.add_attributes(_OK)
+            self._context.copy().run(self.call.returned, response)
 
     def cancelled(self) -> None:
         if self.expiry:
@@ -172,7 +175,7 @@ class Attempt:
             try:
                 self._ended_with(error, error.code(), error.details() or "")
             except Exception as fault:
-                self.call.engine.faults("classifying a gRPC error", fault)
+                self.call.engine.emitter.fault("classifying a gRPC error", fault)
             finally:
                 self.ignore(error)
 
@@ -184,7 +187,7 @@ class Attempt:
         return self._settle_as(outcome, code, error, wait)
 
     def _judge(self, error: RpcError, code: StatusCode, words: str) -> Outcome:
-        if any(sign in words for sign in _CLIENT_FAULTS.get(code, ())) or self.call.ignores(error):
+        if any(sign in words for sign in _CLIENT_FAULTS.get(code, ())) or self._ignores(error):
             return IGNORED
         if code is StatusCode.DEADLINE_EXCEEDED:
             return self._judge_deadline()
@@ -213,10 +216,24 @@ class Attempt:
             outcome, None if outcome is SUCCESS else code.name, error, _STATUS_FIELDS[code], wait
         )
 
-    def _settle(self, *verdict: Any) -> None:
+    def _ignores(self, error: Exception) -> bool:
+        engine = self.call.engine
+        verdict = judge_error(error, engine.settings.ignore, bool, engine.emitter.fault, SUCCESS)
+        return verdict is not None and verdict.outcome is IGNORED
+
+    def _settle(
+        self,
+        outcome: Outcome,
+        error_type: str | None,
+        error: Exception | None,
+        attributes: Fields | None = None,
+        wait: float = 0.0,
+    ) -> None:
         self._disarm()
+        if attributes and self.is_unsettled:
+            self.call.add_attributes(attributes)
         # A copy, since two threads cannot be in one context at once.
-        self._context.copy().run(self.call.settle, *verdict)
+        self._context.copy().run(self.call.settle, outcome, error_type, error, wait)
 
 
 def copy_details(details: Any, method: str, timeout: float | None) -> ClientCallDetails:

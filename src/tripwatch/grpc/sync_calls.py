@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import grpc
 
-from tripwatch._gc import is_finalising
+from tripwatch._gc import is_finalising, run_outside_gc
 from tripwatch.grpc.attempt import Attempt
 from tripwatch.grpc.errors import TimeoutRpcError
 
@@ -175,9 +175,9 @@ def _close(stream: Any, attempt: Attempt, context: Context) -> None:
         return
     attempt.cancelled()
     if is_finalising():  # Closing ends a span, under locks that the interrupted code may hold.
-        attempt.call.engine.outbox.postpone(_close, stream, attempt, context)
+        run_outside_gc(_close, stream, attempt, context)
     elif hasattr(stream, "close"):
         try:
             context.run(stream.close)
         except Exception as fault:
-            attempt.call.engine.faults("closing a gRPC stream", fault)
+            attempt.call.engine.emitter.fault("closing a gRPC stream", fault)

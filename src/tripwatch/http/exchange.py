@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from tripwatch.breaker import errors
-from tripwatch.breaker.call import Call
+from tripwatch.breaker.call import Call, admit
 from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.group import BreakerGroup, Breakers, check_breakers
 from tripwatch.breaker.statuses import is_http_failure
@@ -98,7 +98,7 @@ class Circuits:
             "server.port": port,
         }
         try:
-            return Exchange(self, breaker, breaker._engine.admit(attributes))
+            return Exchange(self, breaker, admit(breaker._engine, attributes))
         except errors.RejectedError as rejection:
             raise self._in_clients_terms(rejection, request, host, port) from None
 
@@ -171,25 +171,21 @@ class Exchange:
         """Judge the head of the response. True if the verdict now hangs on the body."""
         call = self._call
         self._status = {"http.response.status_code": status}
+        call.add_attributes(self._status)
         if status in self._circuits.failure_statuses:
-            call.settle(FAILURE, str(status), None, self._status, retry_after(headers))
-        elif (outcome := call.judge_result(response)) is not SUCCESS:
-            error_type = "failure_if" if outcome is FAILURE else None
-            call.settle(outcome, error_type, None, self._status, retry_after(headers))
-        elif complete or status == 101:  # After an upgrade, what follows is not HTTP.
-            self.ended()
+            call.settle(FAILURE, str(status), None, retry_after(headers))
         else:
-            call.delivered()
-            return True
-        return False
+            # After an upgrade, what follows is not HTTP.
+            call.returned(response, complete or status == 101, retry_after(headers))
+        return call in call.engine.in_flight
 
     def broke(self, error: BaseException) -> None:
         call = self._call
         blame = self._circuits.client.blame(error)
-        if blame is IGNORED or (blame is TIMEOUT and not call.ignores(error)):
-            call.settle(blame, error_type_of(error), error, self._status)
+        if blame is IGNORED:
+            call.settle(blame, error_type_of(error), error)
         elif not isinstance(error, GeneratorExit):  # That reader may yet close the response.
-            call.raised(error, self._status)
+            call.raised(error, TIMEOUT if blame is TIMEOUT else None)
 
     def ended(self) -> None:
         """The body was read, or the caller wants no more of it.
@@ -201,6 +197,6 @@ class Exchange:
         if call in call.engine.in_flight:
             # A connection's callbacks and the collector run with some other request's log context.
             outcome = SUCCESS if self._status else IGNORED
-            self._context.copy().run(call.settle, outcome, attributes=self._status)
+            self._context.copy().run(call.settle, outcome)
 
     __del__ = ended

@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from tripwatch.telemetry.config import Telemetry
+from tripwatch.telemetry.limiter import set_series_limit
 
 if TYPE_CHECKING:
     from tripwatch.telemetry.sampling import KeepStateChanges
 
-__all__ = ["KeepStateChanges", "Telemetry"]
+__all__ = ["KeepStateChanges", "Telemetry", "set_series_limit"]
 
 
 def __getattr__(name: str) -> Any:

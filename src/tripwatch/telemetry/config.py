@@ -19,18 +19,27 @@ _TAKEN = {"event"} | {value for key, value in vars(names).items() if key.isupper
 
 @dataclass(frozen=True, slots=True)
 class Telemetry:
-    """A provider or logger left as None is the global one, even if that is set later."""
+    """Where a breaker's signals go, and which of them it emits.
+
+    Args:
+        tracer_provider: Where spans go. None is the global provider, even if it is set later.
+        meter_provider: The same, for metrics.
+        logger: A structlog logger, or one from the standard library. None follows structlog's
+            configuration, and uses the standard library's `tripwatch` logger until there is one.
+        spans: Whether to emit spans.
+        durations: Whether to record the histogram, the only metric that costs time on each call.
+        error_messages: Whether to put exception messages, which may hold private data, in spans
+            and logs.
+        attributes: Added to every signal.
+    """
 
     tracer_provider: TracerProvider | None = None
     meter_provider: MeterProvider | None = None
     logger: Any = None
-    """A structlog logger, or one from the standard library."""
     spans: bool = True
     durations: bool = True
     error_messages: bool = False
-    """Put exception messages, which may hold private data, in spans and logs."""
     attributes: Fields | None = field(default=None, hash=False)
-    """Added to every signal."""
 
     def __post_init__(self) -> None:
         for option in ("spans", "durations", "error_messages"):

@@ -1,31 +1,112 @@
-"""Bounding the series of a group whose keys keep changing."""
+"""Keeping each instrument within the SDK's limit on series.
 
+The SDK never frees a series, and past its limit it loses observed values. So each instrument
+hands out its series by priority, and breakers that get none add up under the name `_OTHER`.
+"""
+
+from collections import Counter
+from enum import Enum, auto
+from typing import TypeAlias
+
+from tripwatch.core import checks
+from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.metrics import Meters
-from tripwatch.telemetry.series import OTHER, Series, registry
 
-# The SDK keeps 2,000 attribute sets an instrument for good, and a name takes about 6.
-NAMED_MEMBERS_PER_GROUP = 100
-NAMED_MEMBERS = 200
-ERROR_TYPES_PER_MEMBER = 3
+Labels: TypeAlias = tuple[tuple[str, str | bool | int | float], ...]
+
+OTHER = "_OTHER"
+SDK_LIMIT = 2_000
+RESERVED_CIRCUITS = 200
+"""How many circuits can still get their own series when they first have an incident."""
+RESERVED_OUTSIDE_GROUPS = 25
+"""How many breakers that are in no group get theirs, however many the groups have used."""
+SHARED_SERIES = 100
+VALUES_PER_NAME = 12
+_OPEN_ENDED = (names.ERROR_TYPE, names.CAUSE)
+
+
+class Priority(Enum):
+    SURPLUS = auto()
+    """A member of a group whose keys keep changing."""
+    ORDINARY = auto()
+    INCIDENT = auto()
+    """A circuit that has been open, throttled or forced."""
+
+
+class Identity:
+    """Whose signals these are."""
+
+    __slots__ = ("cache", "fields", "group", "priority")
+
+    def __init__(
+        self, fields: Fields, group: str | None = None, priority: Priority = Priority.ORDINARY
+    ) -> None:
+        self.fields, self.group, self.priority = fields, group, priority
+        self.cache: dict[object, Fields] = {}
+        """The attributes that the histogram was given for it."""
+
+    def promote(self) -> None:
+        if self.priority is not Priority.INCIDENT:
+            self.priority, self.cache = Priority.INCIDENT, {}
 
 
 class SeriesLimiter:
-    """Gives a group's first keys a series each, and all later ones a single series to share."""
+    """One instrument's series. `width` is how many of them one circuit needs in an incident."""
 
-    def __init__(self, group: str) -> None:
-        self._group = group
-        self._series: dict[str, Series] = {}
+    limit = SDK_LIMIT
 
-    def series_for(self, meters: Meters, name: str, attributes: Fields | None) -> Series:
-        with registry.value:
-            if name not in self._series and (
-                len(self._series) >= NAMED_MEMBERS_PER_GROUP
-                or len(meters.named_members) >= NAMED_MEMBERS
-            ):
-                name = f"{self._group}/{OTHER}"
-            if name not in self._series:
-                series = self._series[name] = meters.series_for(name, attributes)
-                series.room = min(series.room, ERROR_TYPES_PER_MEMBER)
-                meters.named_members.add(series)
-            return self._series[name]
+    def __init__(self, width: int) -> None:
+        self.series: dict[Labels, Fields] = {}
+        self.is_full = False
+        self._width = width
+        self._left_outside_groups = RESERVED_OUTSIDE_GROUPS * width
+        self._values: Counter[Labels] = Counter()
+
+    def choose(self, who: Identity, labels: Labels, *, optional: bool = False) -> Labels | None:
+        """The series for a point. An optional point, such as a zero, may get none."""
+        own = tuple(who.fields.items())
+        if (key := own + labels) in self.series:
+            return key
+        if who.group is None and self._left_outside_groups:
+            self._left_outside_groups -= 1
+            return self._add(own, labels)
+        if len(self.series) < self._room(who, optional):
+            return self._add(own, labels)
+        if optional:
+            return None
+        self.is_full |= who.priority is Priority.INCIDENT
+        name = f"{who.group}/{OTHER}" if who.group else OTHER
+        shared = tuple({**who.fields, names.NAME: name}.items())
+        if shared + labels in self.series or len(self.series) < self.limit - SHARED_SERIES // 2:
+            return self._add(shared, labels)
+        return self._add(((names.NAME, OTHER),), labels)
+
+    def _room(self, who: Identity, optional: bool) -> int:
+        """How many series may exist, for one more to be made."""
+        named = self.limit - SHARED_SERIES - RESERVED_OUTSIDE_GROUPS * self._width
+        quiet = named - RESERVED_CIRCUITS * self._width
+        if who.priority is Priority.INCIDENT and not optional:
+            return named
+        if who.priority is Priority.SURPLUS:
+            return 0
+        return quiet * 2 // 3 if optional or who.group else quiet
+
+    def _add(self, name: Labels, labels: Labels) -> Labels:
+        if name + labels not in self.series and any(key in _OPEN_ENDED for key, _ in labels):
+            self._values[name] += 1
+            if self._values[name] > VALUES_PER_NAME:
+                labels = tuple((k, OTHER if k in _OPEN_ENDED else v) for k, v in labels)
+        key = name + labels
+        self.series.setdefault(key, dict(key))
+        return key
+
+
+def set_series_limit(limit: int) -> None:
+    """Say how many series the SDK keeps for each of tripwatch's instruments.
+
+    Call it if you have raised the SDK's cardinality limit from 2,000, so that more breakers get
+    series of their own. Ten for each breaker is enough.
+    """
+    if checks.count("limit", limit) < SDK_LIMIT:
+        raise ValueError(f"limit={limit} is below the SDK's default; give {SDK_LIMIT} or more")
+    SeriesLimiter.limit = limit

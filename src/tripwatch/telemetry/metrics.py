@@ -1,126 +1,138 @@
-"""The instruments. All but the histogram are read at collection from the breakers' own tallies."""
+"""The one registry of what is observed, and of the meter providers that observe it."""
 
-from collections.abc import Callable
+import logging
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
+from weakref import WeakKeyDictionary, ref
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
-from tripwatch._fork import ForkSafeLock, on_fork
-from tripwatch.telemetry import names, readings
-from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.series import Series, Source, registry
+from tripwatch._fork import ForkSafeLock, reset_after_fork
+from tripwatch.telemetry import names
+from tripwatch.telemetry.instruments import (
+    Durations,
+    Instrument,
+    Observed,
+    ObservedCounter,
+    Source,
+    lock,
+)
+from tripwatch.telemetry.providers import stdlib_logger, write
 
-DURATION_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-
-
-class Meters:
-    """One provider's instruments. They are made once, since the SDK drops a second callback."""
-
-    def __init__(self, provider: MeterProvider, *, was_global: bool) -> None:
-        self._provider = ref(provider)
-        self._was_global = was_global
-        self.stands_in = False
-        """Whether a test has put this provider in place of the global one."""
-        self.kept: dict[object, set[Series]] = {}
-        """A stand-in's own series, which hide those of earlier breakers with the same name."""
-        self.series: WeakValueDictionary[object, Series] = WeakValueDictionary()
-        self.named_members: WeakSet[Series] = WeakSet()
-        self.extras: dict[str, Any] = {}
-        """Instruments that other parts make, by name."""
-        self.meter = meter = provider.get_meter(names.SCOPE)
-        self.duration = meter.create_histogram(
-            names.CALL_DURATION,
-            "s",
-            "How long admitted calls took",
-            explicit_bucket_boundaries_advisory=DURATION_BUCKETS,
-        )
-        counter, gauge = meter.create_observable_counter, meter.create_observable_gauge
-        level = meter.create_observable_up_down_counter
-        # The status comes first: reading it lets time act on idle circuits.
-        for create, name, unit, description, read in (
-            (level, names.STATUS, "{circuit}", "Circuits in each state", readings.status),
-            (level, names.MODE_STATUS, "{circuit}", "Circuits in each mode", readings.modes),
-            (level, names.ACTIVE_CALLS, "{call}", "Calls under way", readings.active_calls),
-            (counter, names.CALLS, "{call}", "Calls by outcome", readings.calls),
-            (counter, names.TRANSITIONS, "{transition}", "State changes", readings.transitions),
-            (
-                counter,
-                names.SHADOW_REJECTIONS,
-                "{call}",
-                "Spared by shadow",
-                readings.shadow_rejections,
-            ),
-            (gauge, names.LAST_OPENED, "s", "The last trip's time, or 0", readings.last_opened),
-            (gauge, names.PRESSURE, "1", "How near the circuit is to tripping", readings.pressure),
-            (gauge, names.ADMITTED, "1", "Share of calls that ramp_up lets in", readings.admitted),
-        ):
-            combine = max if create is gauge else sum
-            create(name, [partial(self._observe, read, combine)], unit, description)
-
-    def _is_global(self) -> bool:
-        return self._was_global or self._provider() is get_meter_provider()
-
-    def serves(self, other: "Meters") -> bool:
-        """The global provider goes by several objects, and only one of them is called back."""
-        return other is self or (self._is_global() and other._is_global())
-
-    def _observe(
-        self,
-        read: Callable[[Series], readings.Points],
-        combine: Callable[[list[float]], float],
-        options: CallbackOptions,
-    ) -> list[Observation]:
-        with registry.value:
-            every_series = [
-                series
-                for meters in _meters.values()
-                if self.serves(meters) or (self.stands_in and meters._is_global())
-                for series in meters.series.values()
-                if meters is self or series.fields[names.NAME] not in self.kept
-            ]
-        points: dict[tuple[tuple[str, str | float], ...], list[float]] = {}
-        for series in every_series:
-            for labels, value in read(series):
-                points.setdefault((*series.fields.items(), *labels.items()), []).append(value)
-        return [Observation(combine(values), dict(key)) for key, values in points.items()]
-
-    def series_for(self, name: str, attributes: Fields | None) -> Series:
-        fields = dict(sorted({**(attributes or {}), names.NAME: name}.items()))
-        with registry.value:
-            return self.series.setdefault(
-                tuple(fields.items()) if attributes else name, Series(fields)
-            )
-
-    def keep(self, like: Series, source: Source) -> None:
-        name = str(like.fields[names.NAME])
-        series = self.series_for(name, like.fields)
-        series.add(source)
-        self.kept.setdefault(name, set()).add(series)
-
-
-_meters: WeakKeyDictionary[MeterProvider, Meters] = WeakKeyDictionary()
+_instruments: dict[Instrument, None] = {}
+_meters: "WeakKeyDictionary[MeterProvider, Meters]" = WeakKeyDictionary()
+_global: list["Meters"] = []
+# Making an instrument waits for any collection under way, which needs `lock`, so this is apart.
 _making = ForkSafeLock()
 
 
-def meters_for(provider: MeterProvider | None) -> Meters:
-    current = get_meter_provider()
-    provider = provider or current
-    meters = _meters.get(provider)
-    if meters is None:
-        # Not under `registry`: making an instrument waits for a collection, which takes that lock.
+class Meters:
+    """One provider's instruments, and the sources that report to it."""
+
+    def __init__(self, provider: MeterProvider) -> None:
+        self._provider = ref(provider)
+        self._meter = provider.get_meter(names.SCOPE)
+        self._sources: list[Source] = []
+        self._prune_at = 8
+        self._has_warned = False
+        self.observed: dict[Instrument, Observed] = {}
+        self.histogram = Durations(self._meter)
+        self.mirrors: tuple[Meters, ...] = ()
+        """Other providers that report the same sources."""
+        self.histograms: tuple[Durations, ...] = (self.histogram,)
+        reset_after_fork(self)
         with _making.value:
-            meters = _meters.get(provider) or Meters(provider, was_global=provider is current)
-            with registry.value:
-                _meters[provider] = meters
-    return meters
+            with lock.value:
+                _meters[provider] = self
+            for instrument in _instruments:
+                self._create(instrument)
+
+    def _create(self, instrument: Instrument) -> None:
+        observed = (ObservedCounter if instrument.kind == "counter" else Observed)(instrument)
+        with lock.value:
+            self.observed[instrument] = observed
+        create = getattr(self._meter, f"create_observable_{instrument.kind}")
+        callback = partial(self._collect, observed)
+        create(instrument.name, [callback], instrument.unit, instrument.description)
+
+    def set_mirrors(self, *mirrors: "Meters") -> None:
+        self.mirrors = mirrors
+        self.histograms = tuple(each.histogram for each in (self, *mirrors))
+
+    def add(self, source: Source) -> None:
+        if not all(instrument in _instruments for instrument in source.instruments):
+            _declare(source.instruments)
+        with lock.value:
+            if len(self._sources) >= self._prune_at:
+                self._prune()
+            self._sources.append(source)
+
+    def _prune(self) -> None:
+        dead = dict.fromkeys(source for source in self._sources if source.owner() is None)
+        for meters in list(_meters.values()):
+            for source in dead if meters._reports(self) else ():
+                for instrument in source.instruments:
+                    meters.observed[instrument].retire(source)
+        self._sources = [source for source in self._sources if source not in dead]
+        self._prune_at = 2 * len(self._sources) + 8
+
+    def _reports(self, other: "Meters") -> bool:
+        # A provider that was given by name and then made global has two `Meters`. The SDK calls
+        # back only the first, so each reports the sources of both.
+        return other is self or self in other.mirrors or (self._is_global() and other._is_global())
+
+    def _is_global(self) -> bool:
+        return self in _global or self._provider() is get_meter_provider()
+
+    def sources(self) -> list[Source]:
+        with lock.value:
+            reported = filter(self._reports, list(_meters.values()))
+            return [source for meters in reported for source in meters._sources]
+
+    def _collect(self, observed: Observed, options: CallbackOptions) -> list[Observation]:
+        def sources() -> list[Source]:
+            return [each for each in self.sources() if observed.instrument in each.instruments]
+
+        observations = observed.collect(sources)
+        if observed.limiter.is_full and not self._has_warned:
+            self._has_warned = True
+            reason = (
+                f"{observed.instrument.name} is at its limit of {observed.limiter.limit} series, "
+                "so further circuits are reported as _OTHER; see set_series_limit"
+            )
+            write(stdlib_logger, logging.WARNING, names.FAULT_EVENT, {names.REASON: reason})
+        return observations
+
+    def after_fork(self) -> None:
+        """A child starts from zero. Each living source clears its own totals."""
+        self._sources = [source for source in self._sources if source.owner() is not None]
+        for observed in self.observed.values():
+            observed.after_fork()
 
 
-def _forget_the_parents_totals() -> None:
-    for meters in list(_meters.values()):
-        for series in list(meters.series.values()):
-            series.after_fork()
+def _declare(instruments: tuple[Instrument, ...]) -> None:
+    with _making.value:
+        for instrument in instruments:
+            if instrument not in _instruments:
+                for meters in list(_meters.values()):
+                    meters._create(instrument)
+                _instruments[instrument] = None
 
 
-on_fork(_forget_the_parents_totals)
+def meters_for(provider: MeterProvider | None) -> Meters:
+    """None means the global provider, even if that is set later."""
+    if provider is None and _global:
+        return _global[0]
+    with _making.value:
+        current = get_meter_provider()
+        if provider is not None and provider is not current:
+            return _meters.get(provider) or Meters(provider)
+        if not _global:
+            _global.append(_meters.get(current) or Meters(current))
+        return _global[0]
+
+
+def mirror_to(provider: MeterProvider) -> None:
+    """Have a further provider report everything that goes to the global one."""
+    with _making.value:
+        meters = meters_for(None)
+        meters.set_mirrors(*meters.mirrors, meters_for(provider))

@@ -1,96 +1,68 @@
-"""Finding the tracer, meter and logger that a `Telemetry` means at this moment."""
+"""Finding the tracer and the logger, which an application may set up at any time."""
 
 import logging
 from collections.abc import Mapping
-from typing import Any, ClassVar
-from weakref import WeakSet
+from typing import Any
 
 import structlog
 from opentelemetry import trace
-from opentelemetry.trace import NoOpTracer, ProxyTracer, ProxyTracerProvider, Tracer
+from opentelemetry.trace import NoOpTracer, ProxyTracer, ProxyTracerProvider, Tracer, TracerProvider
 
 from tripwatch.telemetry import names
-from tripwatch.telemetry.config import Telemetry
-from tripwatch.telemetry.metrics import Meters, meters_for
 
 stdlib_logger = logging.getLogger(names.SCOPE)
 _STANDARD = (logging.Logger, logging.LoggerAdapter)
+_LEVEL_OF_WRAPPER = {structlog.make_filtering_bound_logger(n): n for n in range(0, 60, 10)}
 
-# Gives a real tracer once the application has set one, for a third of what asking for the
-# global provider costs.
+# This gives a real tracer once the application has set a provider, for a third of what asking
+# for the global provider costs.
 _get_global_tracer = ProxyTracerProvider().get_tracer
 
 
-class Providers:
-    """Settled once where it can be, so that a signal which is off costs next to nothing."""
+class Traces:
+    """Where spans go: to a provider, or to the global one once that is set."""
 
-    __slots__ = (
-        "__weakref__",
-        "awaits_tracer",
-        "config",
-        "logger",
-        "meters",
-        "own_logger",
-        "tracer",
-    )
-
-    stand_ins: ClassVar[Telemetry] = Telemetry()
-    """What tests put in place of the global providers."""
-    _all: ClassVar["WeakSet[Providers]"] = WeakSet()
-
-    tracer: Tracer | None
-    awaits_tracer: bool
-    meters: Meters
-
-    def __init__(self, config: Telemetry) -> None:
-        self.config = config
-        self.connect()
-        self._all.add(self)
-
-    @classmethod
-    def redirect(cls, stand_ins: Telemetry) -> None:
-        cls.stand_ins = stand_ins
-        for providers in list(cls._all):
-            providers.connect()
-
-    def connect(self) -> None:
-        config, stand_ins = self.config, self.stand_ins
-        provider = (
-            config.tracer_provider or stand_ins.tracer_provider or trace.get_tracer_provider()
-        )
-        self._adopt(provider.get_tracer(names.SCOPE) if config.spans else NoOpTracer())
-        self.meters = meters_for(config.meter_provider or stand_ins.meter_provider)
-        self.own_logger = stand_ins.logger if config.logger is None else config.logger
-        self.logger: Any = None
+    def __init__(self, provider: TracerProvider | None = None) -> None:
+        self.tracer: Tracer | None = None
+        self._is_known = False
+        if provider is not None:
+            self._adopt(provider.get_tracer(names.SCOPE))
 
     def _adopt(self, tracer: Tracer) -> None:
-        awaits = isinstance(tracer, ProxyTracer)
-        self.tracer = None if awaits or isinstance(tracer, NoOpTracer) else tracer
-        self.awaits_tracer = awaits
+        if not isinstance(tracer, ProxyTracer):
+            self.tracer = None if isinstance(tracer, NoOpTracer) else tracer
+            self._is_known = True
 
-    def find_tracer(self) -> Tracer | None:
-        if (
-            self.awaits_tracer
-            and type(tracer := _get_global_tracer(names.SCOPE)) is not ProxyTracer
-        ):
-            self._adopt(tracer)
+    def find(self) -> Tracer | None:
+        """The tracer, or None while spans go nowhere."""
+        if not self._is_known and type(found := _get_global_tracer(names.SCOPE)) is not ProxyTracer:
+            self._adopt(found)
         return self.tracer
+
+
+class Logs:
+    """Where records go: to a logger, or to structlog once that is configured."""
+
+    def __init__(self, logger: Any = None) -> None:
+        self.logger = logger
+        self._global_logger = structlog.get_logger(names.SCOPE)
 
     def logger_for(self, level: int) -> Any:
         """The logger to write to, or None if it would drop a record of this level."""
-        logger = self.own_logger
+        logger = self.logger
         if logger is None:
             # Until it is configured, structlog prints everything to stdout.
             if not structlog.is_configured():
                 return stdlib_logger if stdlib_logger.isEnabledFor(level) else None
-            if self.logger is None:
-                self.logger = structlog.get_logger(names.SCOPE)
-            logger = self.logger
+            # Most records are dropped, and this finds out for much less than binding costs.
+            if level < _LEVEL_OF_WRAPPER.get(structlog.get_config()["wrapper_class"], 0):
+                return None
+            logger = self._global_logger
         if isinstance(logger, _STANDARD):
             return logger if logger.isEnabledFor(level) else None
         logger = logger.bind()
         try:
-            # Asked of the class, since a generic bound logger answers to any name by logging.
+            # The class is asked, since a generic bound logger answers to any name by logging.
             return logger if type(logger).is_enabled_for(logger, level) else None
         except AttributeError:  # It has no levels.
             return logger
@@ -104,3 +76,7 @@ def write(logger: Any, level: int, event: str, fields: Mapping[str, object]) -> 
         logger.log(level, "%s %s", event, line, extra=extra)
     else:
         getattr(logger, logging.getLevelName(level).lower())(event, **fields)
+
+
+GLOBAL_TRACES, GLOBAL_LOGS = Traces(), Logs()
+NO_TRACES = Traces(trace.NoOpTracerProvider())

@@ -1,68 +1,43 @@
 """A queue's depth and age, read from its storage at each collection."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from weakref import WeakMethod, ref
-
-from opentelemetry.metrics import CallbackOptions, Observation
+from collections.abc import Callable
+from weakref import WeakMethod
 
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.queues.storage import Depth, QueueError
-from tripwatch.telemetry.metrics import Meters
-from tripwatch.telemetry.providers import Providers
-from tripwatch.telemetry.reporter import Reporter
+from tripwatch.telemetry.config import Telemetry
+from tripwatch.telemetry.emitter import Emitter
+from tripwatch.telemetry.instruments import Instrument, Points
 
 # A queue that is out of reach must not use up the time that a collection has.
 TIMEOUT = 1.0
 
-# A plain dict, because a copy of it is atomic while other threads make queues.
-_live: dict["ref[Gauges]", None] = {}
 
-
-class Gauges(Providers):
-    """Follows a breaker's `Telemetry` to whichever meter that means, for as long as it lives."""
-
-    __slots__ = ("_faults", "_labels", "_measure")
-
+class Gauges:
     def __init__(
-        self, name: str, measure: "WeakMethod[Callable[[float], Depth]]", reporter: Reporter
+        self, name: str, measure: "WeakMethod[Callable[[float], Depth]]", config: Telemetry
     ) -> None:
-        config = reporter.providers.config
-        self._labels = {**(config.attributes or {}), names.QUEUE_NAME: name}
-        self._measure, self._faults = measure, reporter.faults
-        super().__init__(config)
-        _live[ref(self, _live.pop)] = None
+        self._measure, self._emitter = measure, Emitter(config, {names.QUEUE_NAME: name})
+        self._emitter.observe(self, _INSTRUMENTS)
 
-    def connect(self) -> None:
-        super().connect()
-        meters = self.meters
-        for name, unit, description in (
-            (names.QUEUE_DEPTH, "{call}", "Deferred calls, by state"),
-            (names.QUEUE_AGE, "s", "How long the oldest waiting call has waited"),
-        ):
-            if name not in meters.extras:
-                meters.extras[name] = meters.meter.create_observable_gauge(
-                    name, [partial(_observe, meters, name)], unit, description
-                )
-
-    def observations(self, instrument: str) -> Iterator[Observation]:
+    def _read(self) -> Depth | None:
         try:
-            depth = measure(TIMEOUT) if (measure := self._measure()) else None
+            return measure(TIMEOUT) if (measure := self._measure()) else None
         except QueueError as fault:
-            self._faults("measuring a queue", fault)
-            return
-        if depth and instrument == names.QUEUE_AGE:
-            yield Observation(depth.age, self._labels)
-        elif depth:
-            yield Observation(depth.waiting, self._labels | {names.QUEUE_STATE: names.WAITING})
-            yield Observation(depth.set_aside, self._labels | {names.QUEUE_STATE: names.SET_ASIDE})
+            self._emitter.fault("measuring a queue", fault)
+            return None
+
+    def depth(self) -> Points:
+        if depth := self._read():
+            yield ((names.QUEUE_STATE, names.WAITING),), depth.waiting
+            yield ((names.QUEUE_STATE, names.SET_ASIDE),), depth.set_aside
+
+    def age(self) -> Points:
+        if depth := self._read():
+            yield (), depth.age
 
 
-def _observe(meters: Meters, instrument: str, options: CallbackOptions) -> list[Observation]:
-    return [
-        observation
-        for reference in _live.copy()
-        if (gauges := reference()) is not None
-        if meters.serves(gauges.meters)
-        for observation in gauges.observations(instrument)
-    ]
+_INSTRUMENTS = (
+    Instrument(names.QUEUE_DEPTH, "gauge", "{call}", "Deferred calls, by state", Gauges.depth, max),
+    Instrument(names.QUEUE_AGE, "gauge", "s", "The oldest waiting call's age", Gauges.age, max),
+)

@@ -39,9 +39,9 @@ class Queue:
                 f"queue {self.name!r} already has another function called {name!r}; give each "
                 "Defer a `name` of its own"
             )
-        reporter = target.engine.reporter if target.engine else None
-        if self._gauges is None and reporter is not None:
-            self._gauges = Gauges(self.name, weakref.WeakMethod(self._measure), reporter)
+        config = target.engine.emitter.config if target.engine else None
+        if self._gauges is None and config is not None:
+            self._gauges = Gauges(self.name, weakref.WeakMethod(self._measure), config)
 
     async def _put(self, call: DeferredCall, on_loop: bool) -> None:
         entry, limit = entry_for(call), self._options.max_size

@@ -28,8 +28,9 @@ from tripwatch.fallbacks.queues.options import Options
 from tripwatch.fallbacks.queues.pacer import Pacer
 from tripwatch.fallbacks.queues.record import DeferredCall
 from tripwatch.fallbacks.queues.storage import Cursor, Storage, entry_for
-from tripwatch.fallbacks.signals import Voice
+from tripwatch.fallbacks.signals import emitter_for
 from tripwatch.fallbacks.target import Target
+from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
@@ -59,9 +60,9 @@ class Replayer:
         """For each function, how many of this outage's probes each of its calls has failed."""
         self._strangers: set[str] = set()
 
-    def voice(self, function: str = "") -> Voice:
+    def emitter(self, function: str = "") -> Emitter:
         target = self.functions.get(function) or next(iter(self.functions.copy().values()), None)
-        return Voice(target.engine if target else None)
+        return emitter_for(target.engine if target else None)
 
     def check_runnable(self, on_loop: bool) -> None:
         for name, target in self.functions.copy().items():
@@ -78,7 +79,7 @@ class Replayer:
             self.warn({FUNCTION: checks.printable(function), REASON: reason})
 
     def warn(self, fields: dict[str, Any]) -> None:
-        self.voice().log(
+        self.emitter().log(
             logging.WARNING, names.REPLAY_EVENT, {names.QUEUE_NAME: self.name} | fields
         )
 
@@ -155,7 +156,7 @@ class _Run:
 
     async def _replay(self, cursor: Cursor, call: DeferredCall, target: Target) -> None:
         fields = self._fields(call)
-        with self._replayer.voice(call.function).span(names.REPLAY_EVENT, fields, _links(call)):
+        with self._replayer.emitter(call.function).span(names.REPLAY_EVENT, fields, _links(call)):
             outcome, error_type = await self._run(call, target)
             if error_type is not None:
                 fields[ERROR_TYPE] = error_type
@@ -232,7 +233,7 @@ class _Run:
         if outcome == SET_ASIDE:
             fields[REASON] = call.reason
         level = _LEVELS.get(outcome, logging.DEBUG)
-        self._replayer.voice(call.function).log(level, names.REPLAY_EVENT, fields)
+        self._replayer.emitter(call.function).log(level, names.REPLAY_EVENT, fields)
 
 
 def _is_closed(target: Target) -> bool:

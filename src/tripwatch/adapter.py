@@ -1,0 +1,23 @@
+"""Helpers for writing an adapter. With `Permit`, they are all that the built-in adapters use."""
+
+from tripwatch._extras import needs_extra
+from tripwatch._fork import PerProcess
+from tripwatch._gc import run_outside_gc
+from tripwatch.breaker.errors import recast
+from tripwatch.breaker.group import Breakers, check_breakers
+from tripwatch.breaker.statuses import is_http_failure
+from tripwatch.core.checks import known_options, printable
+from tripwatch.telemetry.config import Fields
+
+__all__ = [
+    "Breakers",
+    "Fields",
+    "PerProcess",
+    "check_breakers",
+    "is_http_failure",
+    "known_options",
+    "needs_extra",
+    "printable",
+    "recast",
+    "run_outside_gc",
+]
