@@ -147,6 +147,7 @@ def capture_telemetry() -> Iterator[CapturedTelemetry]:
     """
     captured, meters = CapturedTelemetry(), meters_for(None)
     tracer = captured.tracer_provider.get_tracer(names.SCOPE)
+    meters.prune()
     meters.set_mirrors(*meters.mirrors, captured._meters)
     captured._meters.start()
     try:

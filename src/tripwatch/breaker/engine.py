@@ -175,8 +175,14 @@ class Engine:
             self.outbox.deliver()
 
     def snapshot(self) -> Snapshot:
-        with self.up_to_date() as now:
-            phase, incident = self.machine.phase, self.incident()
+        with self.up_to_date():
+            pass
+        return self.peek()
+
+    def peek(self) -> Snapshot:
+        """A snapshot that lets no time act."""
+        with self.lock:
+            now, phase, incident = self.clock(), self.machine.phase, self.incident()
             present = (
                 self.name,
                 phase.state,

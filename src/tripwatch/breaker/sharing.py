@@ -121,6 +121,10 @@ class SharedCircuit:
     def snapshot(self) -> Snapshot:
         return self._engine.snapshot()
 
+    def peek(self) -> Snapshot:
+        """A snapshot that lets no time act. Call it outside `locked`."""
+        return self._engine.peek()
+
     # Changing
 
     def hold_open(self, wait: float, standby: float, reason: str, origin: TracedOrigin) -> None:

@@ -47,7 +47,7 @@ class StateChange:
         new: The state after.
         reason: Why it changed, in words.
         mode: Whether the change was real, forced or only in shadow.
-        source: "local", or where the change came from, such as "fleet".
+        source: "local", "fleet" for news from Redis, or "command" for a local command.
         wait: Seconds until the next probe, or until a forced state ends.
         rejected_calls: How many calls were rejected since the circuit was last closed.
         numbers: What the trip rule had counted.

@@ -100,25 +100,25 @@ class ObservedCounter(Observed):
         # The sources are listed under the lock, or one that is retired meanwhile would count twice.
         with lock.value:
             for source in sources():
-                self._add_growth(source)
+                # A rate misses a series' first increment, so zeros get their series too.
+                self._add_growth(source, with_zeros=True)
             return [
                 Observation(self._totals.get(key, 0), fields)
                 for key, fields in self.limiter.series.items()
             ]
 
-    def _add_growth(self, source: Source) -> None:
-        before, is_alive = self.last_read.get(source, {}), source.owner() is not None
+    def _add_growth(self, source: Source, *, with_zeros: bool) -> None:
+        before = self.last_read.get(source, {})
         now = self.last_read[source] = dict(self.instrument.read(source.totals))
         for labels, value in now.items():
             growth = value - before.get(labels, 0)
-            # A rate misses a series' first increment, so a living source's zeros count too.
-            if (growth or is_alive) and (
+            if (growth or with_zeros) and (
                 key := self.limiter.choose(source.identity, labels, optional=not growth)
             ):
                 self._totals[key] = self._totals.get(key, 0) + growth
 
     def retire(self, source: Source) -> None:
-        self._add_growth(source)
+        self._add_growth(source, with_zeros=False)
         del self.last_read[source]
 
     def after_fork(self) -> None:

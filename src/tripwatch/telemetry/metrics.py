@@ -63,17 +63,21 @@ class Meters:
             _declare(source.instruments)
         with lock.value:
             if len(self._sources) >= self._prune_at:
-                self._prune()
+                self.prune()
             self._sources.append(source)
 
-    def _prune(self) -> None:
-        dead = dict.fromkeys(source for source in self._sources if source.owner() is None)
-        for meters in list(_meters.values()):
-            for source in dead if meters._reports(self) else ():
-                for instrument in source.instruments:
-                    meters.observed[instrument].retire(source)
-        self._sources = [source for source in self._sources if source not in dead]
-        self._prune_at = 2 * len(self._sources) + 8
+    def prune(self) -> None:
+        """Read the totals of sources whose owner is gone for the last time, and forget them."""
+        with lock.value:
+            dead = dict.fromkeys(source for source in self._sources if source.owner() is None)
+            for meters in list(_meters.values()):
+                for source in dead if meters._reports(self) else ():
+                    for instrument in source.instruments:
+                        # A provider that is still making its instruments has read nothing yet.
+                        if observed := meters.observed.get(instrument):
+                            observed.retire(source)
+            self._sources = [source for source in self._sources if source not in dead]
+            self._prune_at = 2 * len(self._sources) + 8
 
     def _reports(self, other: "Meters") -> bool:
         # A provider that was given by name and then made global has two `Meters`. The SDK calls
