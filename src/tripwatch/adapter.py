@@ -5,7 +5,8 @@ from tripwatch._fork import PerProcess
 from tripwatch._gc import run_outside_gc
 from tripwatch.breaker.errors import recast
 from tripwatch.breaker.group import Breakers, check_breakers
-from tripwatch.breaker.statuses import is_http_failure
+from tripwatch.breaker.grpc_statuses import grpc_retry_after, is_grpc_client_fault, is_grpc_failure
+from tripwatch.breaker.statuses import is_aws_throttle, is_http_failure, retry_after
 from tripwatch.core.checks import known_options, printable
 from tripwatch.telemetry.config import Fields
 
@@ -14,10 +15,15 @@ __all__ = [
     "Fields",
     "PerProcess",
     "check_breakers",
+    "grpc_retry_after",
+    "is_aws_throttle",
+    "is_grpc_client_fault",
+    "is_grpc_failure",
     "is_http_failure",
     "known_options",
     "needs_extra",
     "printable",
     "recast",
+    "retry_after",
     "run_outside_gc",
 ]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.breaker.statuses import GRPC_FAILURES, GRPC_TIMEOUT, is_http_failure
+from tripwatch.breaker.grpc_statuses import is_grpc_failure
+from tripwatch.breaker.statuses import is_http_failure
 from tripwatch.core import checks
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, Outcome
 
@@ -54,7 +55,7 @@ def is_failure_by_default(error: Exception) -> bool:
     try:
         if any(kind.__name__ == "RpcError" for kind in type(error).__mro__):
             code = error.code().name  # type: ignore[attr-defined]
-            return code in GRPC_FAILURES or code == GRPC_TIMEOUT
+            return is_grpc_failure(code)
         # Where httpx, requests, aiohttp, urllib and the clients built on them keep it.
         for holder in (error, getattr(error, "response", None)):
             for attribute in ("status_code", "status"):
