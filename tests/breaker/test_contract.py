@@ -1,11 +1,12 @@
 """The contract, over every plain surface."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
-from tests.contract import MARKER, Contract
+from tests.contract import MARKER
+from tripwatch.testing import AdapterContract
 
 
 class DependencyError(Exception):
@@ -109,14 +110,15 @@ SURFACES = [
 ]
 
 
-class TestPlainSurfaces(Contract):
-    @pytest.fixture(params=SURFACES, ids=lambda surface: surface.__name__)
-    def connect(self, request):
-        def connect(breaker):
-            async def attempt(behaviour, during):
-                with suppress(DependencyError):
-                    await request.param(breaker, behaviour, during, MARKER)
+class TestPlainSurfaces(AdapterContract):
+    @pytest.fixture(autouse=True, params=SURFACES, ids=lambda surface: surface.__name__)
+    def _surface(self, request):
+        self.surface = request.param
 
-            return attempt
+    @contextmanager
+    def connect(self, breaker):
+        async def attempt(behaviour, during):
+            with suppress(DependencyError):
+                await self.surface(breaker, behaviour, during, MARKER)
 
-        return connect
+        yield attempt

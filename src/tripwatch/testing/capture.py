@@ -1,8 +1,7 @@
-"""Help for testing code that uses a breaker."""
+"""Reading a breaker's signals in a test."""
 
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 from unittest.mock import patch
 
@@ -15,7 +14,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from structlog.testing import LogCapture
 
-from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names as fallback_names
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Telemetry
@@ -24,30 +22,12 @@ from tripwatch.telemetry.limiter import Identity
 from tripwatch.telemetry.metrics import Meters, meters_for
 from tripwatch.telemetry.providers import GLOBAL_LOGS, GLOBAL_TRACES
 
-__all__ = ["CapturedTelemetry", "FakeClock", "capture_telemetry"]
-
 _KNOWN_NAMES = {
     name
     for module in (names, fallback_names)
     for key, name in vars(module).items()
     if key.isupper()
 }
-
-
-class FakeClock:
-    """A `clock` that moves only when it is told to."""
-
-    def __init__(self, start: float = 0.0) -> None:
-        self._now = start
-
-    def __call__(self) -> float:
-        return self._now
-
-    def advance(self, seconds: Duration) -> None:
-        step = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
-        if not step >= 0:
-            raise ValueError(f"seconds={seconds!r} would not move a clock forward; give 0 or more")
-        self._now += step
 
 
 class _CaptureMeters(Meters):
@@ -77,7 +57,13 @@ def _name(identity: Identity) -> object:
 
 
 class CapturedTelemetry:
-    """Signals as the real SDK and structlog produced them."""
+    """Signals as the real SDK and structlog produced them.
+
+    Attributes:
+        tracer_provider: For the test's own spans.
+        meter_provider: For the test's own instruments.
+        telemetry: Sends the signals of a breaker that is given it here.
+    """
 
     def __init__(self) -> None:
         self._exporter = InMemorySpanExporter()
