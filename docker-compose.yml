@@ -1,4 +1,5 @@
-# `docker compose up`, then open http://127.0.0.1:3000.
+# `docker compose up`, then open the dashboard at the pace of the demo:
+# http://127.0.0.1:3000/d/tripwatch?from=now-5m&to=now&refresh=5s&var-resolution=5s
 # Anyone who reaches this Grafana is its admin, so every port is published on loopback only.
 services:
   lgtm:
@@ -13,7 +14,7 @@ services:
     # Single files, because mounting the whole folder would hide the image's datasources.
     volumes:
       - ./grafana/provisioning/dashboards.yaml:/otel-lgtm/grafana/conf/provisioning/dashboards/custom.yaml:ro
-      - ./grafana/provisioning/demo-dashboard.json:/otel-lgtm/grafana/conf/provisioning/dashboards/custom/tripwatch.json:ro
+      - ./grafana/dashboard.json:/otel-lgtm/grafana/conf/provisioning/dashboards/custom/tripwatch.json:ro
       - ./grafana/provisioning/alerting.yaml:/otel-lgtm/grafana/conf/provisioning/alerting/tripwatch.yaml:ro
     # The image's own check passes before the collector listens.
     healthcheck:

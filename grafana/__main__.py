@@ -24,13 +24,9 @@ def _yaml(document: dict[str, Any]) -> str:
 
 def generate(runbook_url: str, datasource_uid: str) -> dict[str, str]:
     return {
-        "dashboard.json": _json(dashboard.build(resolution="1m", time_range="1h", refresh="30s")),
+        "dashboard.json": _json(dashboard.build()),
         "prometheus-rules.yaml": _yaml(alerts.for_prometheus(runbook_url)),
         "provisioning/alerting.yaml": _yaml(alerts.for_grafana(runbook_url, datasource_uid)),
-        # The same dashboard, opening on the demo's pace.
-        "provisioning/demo-dashboard.json": _json(
-            dashboard.build(resolution="5s", time_range="5m", refresh="5s")
-        ),
     }
 
 

@@ -7,17 +7,10 @@ from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as models
 
 from grafana import panels, queries
-from grafana.panels import lines, number, query
-from grafana.queries import TOP, Shown
+from grafana import promql as q
+from grafana.panels import Column, lines, number, query
+from grafana.queries import TOP
 
-_STATES = {
-    Shown.CLOSED: ("Closed", "green"),
-    Shown.FORCED_CLOSED: ("Forced closed", "blue"),
-    Shown.SHADOW_OPEN: ("Would be open (shadow)", "gray"),
-    Shown.HALF_OPEN: ("Half-open", "yellow"),
-    Shown.FORCED_OPEN: ("Forced open", "purple"),
-    Shown.OPEN: ("Open", "red"),
-}
 _OUTCOMES = {
     "success": "green",
     "slow": "yellow",
@@ -27,65 +20,123 @@ _OUTCOMES = {
     "rejected": "purple",
 }
 _RESOLUTIONS = ("5s", "15s", "30s", "1m")
+_WORST = f"The worst {TOP} circuits."
+
+_CIRCUIT = Column("Circuit", field=q.NAME)
+_JOB = Column("Job", field="job", width=130)
+_CAUSE = Column("Cause", field=q.CAUSE)
+_TIME_OF_DAY = "dateTimeAsLocalNoDateIfToday"
+
+
+def _figures() -> list[Any]:
+    return [
+        number(
+            "Open",
+            "Circuits that failures keep open, or probing, in at least one process.",
+            queries.OPEN,
+            "red",
+        ).span(2),
+        number(
+            "Throttled",
+            "Circuits that let only some calls through, in at least one process.",
+            queries.THROTTLED,
+            "orange",
+        ),
+        number(
+            "Forced",
+            "Circuits that an operator holds open or closed, in at least one process.",
+            queries.FORCED,
+            "dark-purple",
+        ).span(2),
+        number(
+            "Shadow",
+            "Circuits in shadow mode that would be rejecting calls. They reject none.",
+            queries.SHADOW,
+            "blue",
+        ).span(2),
+        number(
+            "Rejected now",
+            "Calls a second that were never made, between the last two samples.",
+            queries.REJECTED,
+            "red",
+            unit="reqps",
+        ),
+        number(
+            "Share rejected",
+            "The share of all calls that were rejected, between the last two samples.",
+            queries.REJECTED_SHARE,
+            "red",
+            unit="percentunit",
+        ),
+        number(
+            "Trips in range",
+            "Changes from closed to open, added over processes and estimated from samples. "
+            "Failed probes, forcing and shadow trips do not count.",
+            queries.TRIPS,
+            "transparent",
+        ),
+        number(
+            "Processes",
+            "Instances and workers that report breakers now. One that has stopped reporting is "
+            "missing from every figure here.",
+            queries.PROCESSES,
+            "transparent",
+        ),
+        number(
+            "Hung workers",
+            "Workers that are alive but did not answer the last scrape. What is shown of them is "
+            "old. Only a Prometheus port reports this; OTLP does not.",
+            queries.HUNG_WORKERS,
+            "orange",
+        ),
+    ]
 
 
 def _overview() -> list[Any]:
+    circuits = panels.condition_table(
+        "Circuits now, worst first",
+        "Each circuit's worst condition in any process, and how many of its processes are in it. "
+        "Since and Cause come from the process that was first. Click a circuit to see only it.",
+        [
+            Column("Condition", queries.CIRCUIT_CONDITION, unit="none", width=190),
+            _CIRCUIT,
+            _JOB,
+            _CAUSE,
+            Column("Since", queries.CIRCUIT_SINCE, unit=_TIME_OF_DAY, width=170),
+            Column("For", queries.CIRCUIT_DURATION, unit="s", decimals=1, width=100),
+            Column("Processes", queries.CIRCUIT_PROCESSES_AT_WORST, unit="none", width=95),
+            Column("Out of", queries.CIRCUIT_PROCESSES, unit="none", width=70),
+            Column("First on", field="instance"),
+            Column("Rejected", queries.CIRCUIT_REJECTED, unit="reqps", width=105),
+            Column("Share", queries.CIRCUIT_REJECTED_SHARE, unit="percentunit", width=75),
+        ],
+        then_by="Rejected",
+    )
+    processes = panels.condition_table(
+        "Where",
+        "Every process in which a circuit is anything but closed. When all of a circuit's "
+        "processes are here, look at the dependency; when few are, look at those.",
+        [
+            Column("Condition", queries.PROCESS_CONDITION, unit="none", width=190),
+            _CIRCUIT,
+            _JOB,
+            _CAUSE,
+            Column("Since", queries.PROCESS_SINCE, unit=_TIME_OF_DAY, width=170),
+            Column("Instance", field="instance"),
+            Column("Worker", field=q.WORKER, width=90),
+        ],
+        then_by="Since",
+    )
     return [
-        number(
-            "Circuits open now",
-            "Open, or probing without success, on at least one instance. Forced and shadow "
-            "circuits do not count, nor half-open ones that have been idle for 3 minutes.",
-            queries.OPEN_NOW,
-            "none",
-            alarm=1,
-            colour="red",
-        ),
-        number(
-            "Trips",
-            "Changes from closed to open in the time range, added over instances and estimated "
-            "from samples. Failed probes, forcing and shadow trips do not count.",
-            queries.TRIPS,
-            "none",
-            alarm=1,
-            colour="orange",
-        ),
-        number(
-            "Calls rejected",
-            "The share of calls in the time range that were never made.",
-            queries.REJECTED_SHARE,
-            "percentunit",
-            alarm=0.01,
-            colour="orange",
-        ),
-        number(
-            "Circuits forced",
-            "Held open or closed by an operator on at least one instance.",
-            queries.FORCED_NOW,
-            "none",
-            alarm=1,
-            colour="purple",
-        ),
-        panels.circuit_table(
-            "Open circuits",
-            "Since when, what it costs, and the commonest failure of the last 5 minutes, or "
-            "else of the time range. Click a circuit to narrow every panel to it.",
-            {
-                "Tripped": (queries.OPEN_SINCE, "dateTimeFromNow"),
-                "Instances open": (queries.OPEN_INSTANCES, "none"),
-                "Instances": (queries.ALL_INSTANCES, "none"),
-                "Rejected": (queries.OPEN_REJECTIONS, "reqps"),
-                "Failures": (queries.OPEN_CAUSE, "locale"),
-            },
-            {"circuit_breaker_outcome": "Outcome", "error_type": "Error"},
-        ),
+        *_figures(),
+        circuits.no_value(panels.NO_DATA).height(11),
         panels.timeline(
             "State",
-            "Each circuit's worst state on any instance; those that stayed closed come last. "
-            "A trip between two samples shows as open for one step.",
-            _STATES,
-            query(queries.TIMELINE_TROUBLED),
-            query(queries.TIMELINE_QUIET),
+            "Each circuit's worst condition in any process during each step. Those in trouble "
+            "now come first. A trip between two samples shows as open for one step.",
+            queries.TIMELINE,
         ),
+        processes.no_value("No process reports trouble").height(7),
     ]
 
 
@@ -93,64 +144,65 @@ def _calls() -> list[Any]:
     return [
         lines(
             "Calls by outcome",
-            "Calls a second through the chosen circuits.",
+            "Calls a second through the chosen circuits. The average shows a change late.",
             "reqps",
             query(queries.CALLS_BY_OUTCOME, "{{circuit_breaker_outcome}}"),
             colours=_OUTCOMES,
         ),
-        lines(
+        panels.shares(
             "Failure share",
-            f"Failed, slow and timed-out calls among those made and not ignored. The worst {TOP}.",
-            "percentunit",
-            query(queries.FAILURE_SHARE),
-        ).max(1),
-        lines(
-            "Pressure",
-            f"How near the worst instance is to tripping, which it does at 100%. The worst {TOP}.",
-            "percentunit",
-            query(queries.PRESSURE),
-        ).max(1),
-        lines(
-            "Latency",
-            "Percentiles of the calls that were made. Each dot is an exemplar that opens a trace.",
-            "s",
-            *(query(expr, name).exemplar(name == "p99") for name, expr in queries.LATENCY.items()),
+            "Failed, slow and timed-out calls among those made and not ignored. "
+            f"The {TOP} circuits under most pressure.",
+            queries.FAILURE_SHARE,
         ),
-        lines(
-            "Slowest circuits",
-            f"The 95th percentile of each circuit's calls. The worst {TOP}.",
-            "s",
-            query(queries.SLOWEST),
+        panels.shares(
+            "Pressure",
+            f"How near the worst process is to tripping, which it does at 100%. {_WORST}",
+            queries.PRESSURE,
+        ),
+        panels.shares(
+            "Share held back",
+            "The share of calls that a circuit rejects, or would in shadow: some while throttled "
+            f"or ramping up, and all while open. The mean of its processes. {_WORST}",
+            queries.HELD_BACK,
         ),
         lines(
             "Active calls",
-            f"Calls in flight. They pile up when a dependency hangs. The busiest {TOP}.",
+            f"Calls in flight. They pile up when a dependency hangs. {_WORST}",
             "short",
             query(queries.ACTIVE_CALLS),
+        ).span(24),
+    ]
+
+
+def _latency() -> list[Any]:
+    return [
+        lines(
+            "Latency",
+            "Percentiles of the calls that ended. Each dot is an exemplar that opens a trace.",
+            "s",
+            *(query(expr, name).exemplar(name == "p99") for name, expr in queries.LATENCY.items()),
+            colours={"p50": "blue", "p99": "orange"},
         ),
         lines(
-            "Instances not closed",
-            "When all agree, look at the dependency; when few do, look at those instances. "
-            f"The worst {TOP}.",
-            "short",
-            query(queries.INSTANCES_NOT_CLOSED),
-            query(queries.INSTANCES_REPORTING, "all instances"),
-            colours={"all instances": "gray"},
-        ).decimals(0),
-        lines(
-            "Share admitted",
-            f"The share of calls that a circuit with ramp_up lets in. The lowest {TOP}.",
-            "percentunit",
-            query(queries.ADMITTED),
-        )
-        .max(1)
-        .no_value("No breaker has ramp_up"),
+            "Slowest circuits",
+            f"The mean duration of the calls that ended. {_WORST}",
+            "s",
+            query(queries.SLOWEST),
+        ),
+    ]
+
+
+def _shadow() -> list[Any]:
+    return [
         lines(
             "Shadow rejections",
-            f"Calls that a shadow breaker let through but would have rejected. The worst {TOP}.",
+            f"Calls that a shadow breaker let through but would have rejected. {_WORST}",
             "reqps",
             query(queries.SHADOW_REJECTIONS),
-        ).no_value("No breaker is in shadow"),
+        )
+        .span(24)
+        .no_value("No shadow breaker is reporting"),
     ]
 
 
@@ -165,34 +217,49 @@ def _fallbacks() -> list[Any]:
                 queries.FALLBACKS,
                 "{{circuit_breaker_fallback_handler}} {{circuit_breaker_fallback_outcome}}",
             ),
-        ).no_value("No fallback has run"),
+        )
+        .span(24)
+        .no_value("No fallback is reporting"),
         lines(
             "Queue depth",
-            f"Deferred calls, as the instance that sees most reports them. The deepest {TOP}.",
+            f"Deferred calls, as the process that sees most reports them. The deepest {TOP}.",
             "short",
             query(queries.QUEUE_DEPTH, queue + " {{circuit_breaker_queue_state}}"),
-        ).no_value("No queue"),
+        ).no_value("No queue is reporting"),
         lines(
             "Queue age",
             f"How long the oldest deferred call has waited. The oldest {TOP}.",
             "s",
             query(queries.QUEUE_AGE, queue),
-        ).no_value("No queue"),
+        ).no_value("No queue is reporting"),
     ]
 
 
-def _causes() -> list[Any]:
+def _logs() -> list[Any]:
     return [
         panels.log_lines(
             "State changes",
             "Every change with its reason, on all instances. Open a line to reach its trace.",
             queries.STATE_CHANGE_LOGS,
-        ),
+        )
+    ]
+
+
+def _traces() -> list[Any]:
+    return [
         panels.spans(
             "Traces of trips",
             "Each opening of a closed circuit, on all instances, in the trace that caused it.",
             queries.TRIP_TRACES,
-        ),
+            {
+                "Start time": "Time",
+                "circuit_breaker.name": "Circuit",
+                "circuit_breaker.reason": "Reason",
+                "circuit_breaker.mode": "Mode",
+                "service.name": "Service",
+                "Span ID": "Span",
+            },
+        )
     ]
 
 
@@ -221,11 +288,12 @@ def _labels(name: str, values: str) -> dashboard.QueryVariable:
     )
 
 
-def _resolution(current: str) -> dashboard.CustomVariable:
+def _resolution() -> dashboard.CustomVariable:
+    current = _RESOLUTIONS[-1]
     return (
         dashboard.CustomVariable("resolution")
-        .label("Sample interval")
-        .description("How often metrics are scraped or exported. Too low a value empties rates.")
+        .label("Samples")
+        .description("How often metrics are scraped or exported. Too low a value empties graphs.")
         .values(",".join(_RESOLUTIONS))
         .options([_option(choice, selected=choice == current) for choice in _RESOLUTIONS])
         .current(_option(current))
@@ -246,44 +314,56 @@ def _trips() -> dashboard.AnnotationQuery:
     )
 
 
-def build(resolution: str, time_range: str, refresh: str) -> object:
+def build() -> object:
     with warnings.catch_warnings():
         # The SDK prefers its second schema, which older Grafanas cannot read.
         warnings.simplefilter("ignore", DeprecationWarning)
         board = dashboard.Dashboard("Circuit breakers")
+    in_menu = models.VariableHide.IN_CONTROLS_MENU
     (
         board.uid("tripwatch")
-        .description("Which circuits are open, since when, why, and what it costs.")
+        .description("Which circuits are open, since when, why, where, and at what cost.")
         .tags(["tripwatch"])
-        .time(f"now-{time_range}", "now")
-        .refresh(refresh)
+        .time("now-1h", "now")
+        .refresh("30s")
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .annotation(_trips())
         .with_variable(_datasource("datasource", "Metrics", "prometheus"))
         .with_variable(_labels("job", queries.JOBS))
         .with_variable(_labels("instance", queries.INSTANCES))
         .with_variable(_labels("breaker", queries.BREAKERS))
-        .with_variable(_resolution(resolution))
-        .with_variable(_datasource("logs", "Logs", "loki"))
-        .with_variable(_datasource("traces", "Traces", "tempo"))
+        .with_variable(_resolution())
+        .with_variable(_datasource("logs", "Logs", "loki").hide(in_menu))
+        .with_variable(_datasource("traces", "Traces", "tempo").hide(in_menu))
     )
-    rows = {
-        "": _overview(),
-        "Calls": _calls(),
-        "Fallbacks": _fallbacks(),
-        "Logs and traces (need Loki and Tempo)": _causes(),
+    for panel in _overview():
+        board.with_panel(panel)
+    board.with_row(dashboard.Row("Calls over time (rates are averaged over four samples)"))
+    for panel in _calls():
+        board.with_panel(panel)
+    # A collapsed row runs no query, so it costs nothing and shows no error to those who lack it.
+    collapsed = {
+        "Latency": _latency(),
+        "Shadow mode": _shadow(),
+        "Fallbacks and queues": _fallbacks(),
+        "Logs (needs Loki)": _logs(),
+        "Traces (needs Tempo)": _traces(),
     }
-    for title, members in rows.items():
-        if title:
-            board.with_row(dashboard.Row(title))
+    for title, members in collapsed.items():
+        row = dashboard.Row(title)
         for panel in members:
-            board.with_panel(panel)
-    built: Any = board.build()
-    for panel_id, panel in enumerate(built.panels, start=1):
+            row.with_panel(panel)
+        board.with_row(row)
+    return _finish(board.build())
+
+
+def _finish(board: Any) -> object:
+    """Number the panels, and remove the SDK's defaults that Grafana's own schema lacks."""
+    every = [each for panel in board.panels for each in (panel, *getattr(panel, "panels", ()))]
+    for panel_id, panel in enumerate(every, start=1):
         panel.id_val = panel_id
-        # Here and below, the SDK writes defaults that Grafana's own schema does not have.
-        if panel.type_val == "table":
+        if panel.type_val == "table" and panel.options:
             panel.options.footer = None
-    for variable in built.templating.list_val:
+    for variable in board.templating.list_val:
         variable.auto = variable.auto_min = variable.auto_count = None
-    return built
+    return board

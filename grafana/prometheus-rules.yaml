@@ -3,21 +3,39 @@ groups:
 - name: tripwatch
   rules:
   - alert: CircuitBreakerOpen
-    expr: count by (job, circuit_breaker_name) (group by (job, instance, circuit_breaker_name) ((sum by
-      (job, instance, circuit_breaker_name) (avg_over_time(circuit_breaker_status{circuit_breaker_state!="closed"}[5m]))
-      > 0.5) and on (job, instance, circuit_breaker_name) ((max_over_time(circuit_breaker_status{circuit_breaker_state="open"}[190s])
-      > 0) or on (job, instance, circuit_breaker_name) (increase(circuit_breaker_transitions_total{circuit_breaker_state="open"}[190s])
-      > 0) or on (job, instance, circuit_breaker_name) (min_over_time(circuit_breaker_active_calls[190s])
-      > 0)) and on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="normal"}[190s])
-      > 0)))
+    expr: count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
+      == 8 and present_over_time(circuit_breaker_condition[190s]))
     for: 4m
     labels:
       severity: critical
     annotations:
-      summary: Circuit {{ $labels.circuit_breaker_name }} of {{ $labels.job }} is open.
-      description: On at least one instance it has been open or probing for most of the last 5 minutes,
+      summary: 'Circuit {{ $labels.circuit_breaker_name }} of {{ $labels.job }} is open{{ range printf
+        `bottomk by (job, circuit_breaker_name) (1, max_over_time(circuit_breaker_incident_start_seconds{job=%[1]q,
+        circuit_breaker_name=%[2]q}[5m]) > 0 and on (job, instance, worker_slot, circuit_breaker_name)
+        (quantile_over_time(0.5, circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[5m])
+        == 8 and present_over_time(circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[190s])))`
+        $labels.job $labels.circuit_breaker_name | query }}: {{ .Labels.circuit_breaker_cause }}{{ end
+        }}.'
+      description: In at least one process it has been open or probing for most of the last 5 minutes,
         and the dependency has not recovered.
       runbook_url: docs/runbook.md#circuitbreakeropen
+  - alert: CircuitBreakerThrottling
+    expr: count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
+      == 6 and present_over_time(circuit_breaker_condition[190s]))
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Circuit {{ $labels.circuit_breaker_name }} of {{ $labels.job }} is throttling calls{{
+        range printf `bottomk by (job, circuit_breaker_name) (1, max_over_time(circuit_breaker_incident_start_seconds{job=%[1]q,
+        circuit_breaker_name=%[2]q}[5m]) > 0 and on (job, instance, worker_slot, circuit_breaker_name)
+        (quantile_over_time(0.5, circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[5m])
+        == 6 and present_over_time(circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[190s])))`
+        $labels.job $labels.circuit_breaker_name | query }}: {{ .Labels.circuit_breaker_cause }}{{ end
+        }}.'
+      description: For over 10 minutes its dependency has served only part of the calls, and at least
+        one process has been rejecting the rest.
+      runbook_url: docs/runbook.md#circuitbreakerthrottling
   - alert: CircuitBreakerFlapping
     expr: max by (job, circuit_breaker_name) (round(increase(circuit_breaker_transitions_total{circuit_breaker_previous_state="closed",
       circuit_breaker_state="open", circuit_breaker_mode=""}[15m]))) >= 5
@@ -26,14 +44,14 @@ groups:
       severity: warning
     annotations:
       summary: Circuit {{ $labels.circuit_breaker_name }} of {{ $labels.job }} is flapping.
-      description: One instance tripped 5 times or more in 15 minutes.
+      description: One process tripped 5 times or more in 15 minutes.
       runbook_url: docs/runbook.md#circuitbreakerflapping
   - alert: CircuitBreakerRejectingCalls
-    expr: (sum by (job, circuit_breaker_name) ((rate(circuit_breaker_calls_total{circuit_breaker_outcome="rejected"}[5m]))
-      unless on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
-      > 0)) > 0.1) / sum by (job, circuit_breaker_name) ((rate(circuit_breaker_calls_total[5m])) unless
-      on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
-      > 0)) > 0.1
+    expr: (sum by (job, circuit_breaker_name) (rate(circuit_breaker_calls_total{circuit_breaker_outcome="rejected"}[5m])
+      unless on (job, instance, worker_slot, circuit_breaker_name) last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
+      > 0) > 0.1) / sum by (job, circuit_breaker_name) (rate(circuit_breaker_calls_total[5m]) unless on
+      (job, instance, worker_slot, circuit_breaker_name) last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
+      > 0) > 0.1
     for: 10m
     labels:
       severity: warning
@@ -43,8 +61,8 @@ groups:
         minute.
       runbook_url: docs/runbook.md#circuitbreakerrejectingcalls
   - alert: CircuitBreakerLeftForced
-    expr: count by (job, circuit_breaker_name) (group by (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
-      > 0))
+    expr: count by (job, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
+      > 0)
     for: 1h
     labels:
       severity: warning
@@ -53,3 +71,13 @@ groups:
       description: It has been forced open or closed for an hour, and follows its dependency again only
         after reset().
       runbook_url: docs/runbook.md#circuitbreakerleftforced
+  - alert: CircuitBreakerWorkerHung
+    expr: count by (job, instance) (tripwatch_worker_up == 0)
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: A worker of {{ $labels.job }} on {{ $labels.instance }} does not answer.
+      description: For 5 minutes a live worker has missed every scrape, so the other alerts and the dashboard
+        see only its old values.
+      runbook_url: docs/runbook.md#circuitbreakerworkerhung

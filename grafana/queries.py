@@ -1,144 +1,161 @@
 """What each panel of the dashboard asks."""
 
-from enum import IntEnum
-
 from grafana import promql as q
+from grafana.promql import BREAKER, CIRCUIT, LATELY
+from tripwatch.breaker.readings import Condition
 
 TOP = 10
-QUEUE = "job, circuit_breaker_queue_name"
 _process = q.Scope(('job=~"$job"', 'instance=~"$instance"'))
-_chosen = q.Scope((*_process.matchers, f'{q.NAME}=~"$breaker"'))
+# A raw string, because Grafana does not escape a double quote in a variable's value.
+_BREAKER_MATCHER = q.NAME + "=~`${breaker:regex}`"
+_chosen = q.Scope((*_process.matchers, _BREAKER_MATCHER))
+_condition = _chosen(q.CONDITION)
+_last_opened = _chosen(q.LAST_OPENED)
+_FROM, _TO = "${__from:date:seconds}", "${__to:date:seconds}"
+
+# Now: at the end of the time range.
 
 
-class Shown(IntEnum):
-    """A circuit's colour on the timeline. Where its instances differ, the highest wins."""
-
-    CLOSED = 0
-    FORCED_CLOSED = 1
-    SHADOW_OPEN = 2
-    HALF_OPEN = 3
-    FORCED_OPEN = 4
-    OPEN = 5
+def _live(selector: str) -> str:
+    """Prometheus keeps showing what a dead process pushed for 5 minutes. This ends it sooner."""
+    return f"({selector}\n  and present_over_time({selector}[{LATELY}]))"
 
 
-def _rate(metric: str, *matchers: str, by: str = q.CIRCUIT) -> str:
-    return f"sum by ({by}) (rate({_chosen(metric, *matchers)}[$__rate_interval]))"
+def _rate_now(*matchers: str, by: str = "") -> str:
+    """Calls a second between the last two samples. A longer window would hide a new outage."""
+    rates = f"irate({_chosen(q.CALLS, *matchers)}[{LATELY}])"
+    # A process that has gone would otherwise keep its last rate.
+    return f"sum by ({by}) ({rates}\n  and on ({BREAKER}) {_condition})"
 
 
-def _top(expr: str, rank: str = "topk", extreme: str = "max") -> str:
-    """The same few lines across the whole range; a bare topk picks anew at every step."""
-    peak = f"{extreme}_over_time(({expr})[$__range:$__interval] @ end())"
-    return f"({expr}) and {rank}({TOP}, {peak})"
+def _rejected_share(by: str = "") -> str:
+    return f"{_rate_now(q.REJECTED, by=by)}\n/ clamp_min({_rate_now(by=by)}, 1e-9)"
 
 
 def _or_zero(expr: str) -> str:
-    """0 while breakers report. With no telemetry at all, a green 0 would be a lie."""
-    return f"{expr} or 0 * count({_chosen(q.STATUS, q.CLOSED)})"
+    """0 while breakers report. With no metrics at all, a 0 would look like health."""
+    return f"{expr}\nor 0 * count({_now})"
 
 
-def _is(state: str) -> str:
-    return f"{_chosen(q.STATUS, state)} > 0"
+def _circuits(where: str) -> str:
+    return _or_zero(f"count(group by ({CIRCUIT}) ({where}))")
 
 
-def _latency(quantile: float, by: str = "le") -> str:
-    return f"histogram_quantile({quantile}, {_rate(q.DURATION_BUCKET, by=by)})"
+_now = _live(_condition)
+_began = f"{_chosen(q.INCIDENT_START)} > 0"
 
+OPEN = _circuits(f"{_now} == {Condition.OPEN}")
+THROTTLED = _circuits(f"{_now} == {Condition.THROTTLED}")
+FORCED = _circuits(f"{_live(_chosen(q.MODE_STATUS, q.FORCED))} > 0")
+SHADOW = _circuits(f"{_now} >= {Condition.SHADOW_THROTTLED} <= {Condition.SHADOW_OPEN}")
+REJECTED = _rate_now(q.REJECTED)
+REJECTED_SHARE = _rejected_share()
+PROCESSES = f"count(group by ({q.PROCESS}) ({_now}))"
+HUNG_WORKERS = _or_zero(f"count({_process(q.WORKER_UP)} == 0)")
 
-_last_opened = _chosen(q.LAST_OPENED)
-_shadow = f"{_chosen(q.MODE_STATUS, q.SHADOW)} > 0"
-_forced = f"{_chosen(q.MODE_STATUS, q.FORCED)} > 0"
-_open_now = _chosen.held_open(_is(q.NOT_CLOSED))
+CIRCUIT_CONDITION = f"max by ({CIRCUIT}) ({_now})"
+_at_worst = f"{_now}\n== on ({CIRCUIT}) group_left {CIRCUIT_CONDITION}"
+# The process that began first knows the cause. The others may only have heard from the fleet.
+_first_began = f"bottomk by ({CIRCUIT}) (1, {_began}\nand on ({BREAKER}) ({_at_worst}))"
+CIRCUIT_SINCE = f"1000 * {_first_began}"
+CIRCUIT_DURATION = f"time() - min by ({CIRCUIT}) ({_first_began})"
+CIRCUIT_PROCESSES_AT_WORST = f"count by ({CIRCUIT}) ({_at_worst})"
+CIRCUIT_PROCESSES = f"count by ({CIRCUIT}) ({_now})"
+CIRCUIT_REJECTED = _rate_now(q.REJECTED, by=CIRCUIT)
+CIRCUIT_REJECTED_SHARE = _rejected_share(by=CIRCUIT)
 
-# A trip between two samples leaves no mark on the status, but it moves last_opened. The time
-# limit keeps an old trip from showing again after a gap in the samples.
-_just_tripped = (
-    f"({_last_opened} > 0 > time() - $__interval_ms / 1000 - 150) "
-    f"unless ({_last_opened} == {_last_opened} offset $__interval)"
+PROCESS_CONDITION = f"max by ({BREAKER}) ({_now} > 0)"
+PROCESS_SINCE = f"1000 * max by ({BREAKER}, {q.CAUSE}) ({_began}\nand on ({BREAKER}) {_now} > 0)"
+
+# Over the time range.
+
+_shadow = _chosen(q.MODE_STATUS, q.SHADOW)
+# increase() misses a trip that came before a process's first sample, but last_opened has it.
+TRIPS = _or_zero(
+    f"sum(round(increase({_chosen(q.TRANSITIONS, q.TRIP)}[$__range])) > 0\n"
+    f"or on ({BREAKER}) sgn(max_over_time({_last_opened}[$__range]) > {_FROM})\n"
+    f"unless on ({BREAKER}) max_over_time({_shadow}[$__range]) > 0)"
 )
 
-OPEN_NOW = _or_zero(f"count({q.count_instances(_open_now)})")
-FORCED_NOW = _or_zero(f"count({q.count_instances(_forced)})")
-
-_counted_trips = f"round(increase({_chosen(q.TRANSITIONS, q.TRIP)}[$__range])) > 0"
-# increase() misses a trip that came before a process's first sample.
-_early_trip = q.unless(
-    q.each_instance(f"max_over_time({_last_opened}[$__range]) > 0 > time() - $__range_s"),
-    f"max_over_time({_chosen(q.MODE_STATUS, q.SHADOW)}[$__range]) > 0",
+# Grafana draws a value from its own time to the next step, so these look one step ahead.
+# Looking back would leave out the newest step, which is half an hour in a range of a week.
+_AHEAD = "offset -$__interval"
+# A step that holds no sample takes the one before, which is at most a minute old.
+_sampled = (
+    f"max_over_time({_condition}[$__interval] {_AHEAD})\nor last_over_time({_condition}[90s])"
 )
-TRIPS = _or_zero(f"sum({q.either(_counted_trips, _early_trip)})")
-
-REJECTED_SHARE = (
-    f"sum(increase({_chosen(q.CALLS, q.REJECTED)}[$__range])) "
-    f"/ (sum(increase({_chosen(q.CALLS)}[$__range])) > 0)"
+# A trip between two samples moves last_opened and nothing else. The time limit keeps an old trip
+# from showing again after a gap in the samples.
+_next_trip = f"last_over_time({_last_opened}[$__interval] {_AHEAD})"
+_new_trip = f"{_next_trip} > 0 > time() - 150\nunless {_next_trip} == {_last_opened}"
+_in_shadow = f"last_over_time({_shadow}[$__interval] {_AHEAD})"
+_tripped = (
+    f"sgn({_new_trip})\n* ignoring (circuit_breaker_mode) "
+    f"({Condition.OPEN} - {Condition.OPEN - Condition.SHADOW_OPEN} * sgn({_in_shadow}))"
 )
-
-
-def _if_open(expr: str) -> str:
-    return f"({expr}) and on ({q.CIRCUIT}) ({_open_now})"
-
-
-def _commonest_failure(window: str) -> str:
-    failures = _chosen(q.DURATION_COUNT, q.FAILED)
-    # The histogram has no series for an error until it first occurs, and increase() misses that.
-    recent = f"({failures} unless {failures} offset {window}) or increase({failures}[{window}]) > 0"
-    by_kind = f"sum by ({q.CIRCUIT}, circuit_breaker_outcome, error_type) ({recent})"
-    return f"round(topk by ({q.CIRCUIT}) (1, {by_kind}))"
-
-
-OPEN_SINCE = f"1000 * min by ({q.CIRCUIT}) ({q.both(f'{_last_opened} > 0', _open_now)})"
-OPEN_INSTANCES = q.count_instances(_open_now)
-ALL_INSTANCES = _if_open(q.count_instances(_chosen(q.STATUS, q.CLOSED)))
-OPEN_REJECTIONS = _if_open(_rate(q.CALLS, q.REJECTED))
-# Nothing fails during a long wait, or while a probe hangs.
-OPEN_CAUSE = _if_open(
-    f"{_commonest_failure('5m')} or on ({q.CIRCUIT}) {_commonest_failure('$__range')}"
+# First what is wrong now, then what tripped in the range, then the rest, each by its worst.
+_urgency = (
+    f"10 + ({_condition} @ {_TO} > 0)\n"
+    f"or 9 * sgn({_last_opened} @ {_TO} > {_FROM})\n"
+    f"or max_over_time({_condition}[$__range] @ {_TO})"
+)
+# Prometheus sorts a result by its labels, and this label's name comes before the others.
+_rank = f'count_values by ({CIRCUIT}) ("a_rank", 99 - max by ({CIRCUIT}) ({_urgency}))'
+TIMELINE = (
+    f"max by ({CIRCUIT}) ({_tripped}\nor {_sampled})\n* on ({CIRCUIT}) group_left (a_rank) {_rank}"
+)
+TRIP_TIMES = (
+    f"1000 * topk({TOP}, min by ({CIRCUIT}) ({_new_trip}\nunless on ({BREAKER}) {_in_shadow} > 0))"
 )
 
-_FIRST_THAT_HOLDS = {
-    Shown.FORCED_OPEN: q.both(_forced, _is(q.OPEN)),
-    Shown.FORCED_CLOSED: _forced,
-    Shown.SHADOW_OPEN: q.both(_shadow, q.either(_is(q.NOT_CLOSED), _just_tripped)),
-    Shown.OPEN: q.either(_is(q.OPEN), _just_tripped),
-    Shown.HALF_OPEN: _is(q.HALF_OPEN),
-    Shown.CLOSED: _is(q.CLOSED),
-}
-_shown = q.either(*(f"{k.value} * {q.each_instance(v)}" for k, v in _FIRST_THAT_HOLDS.items()))
-_troubled = (
-    f"max_over_time({_chosen(q.STATUS, q.NOT_CLOSED)}[$__range] @ end()) > 0 "
-    f"or changes({_last_opened}[$__range] @ end()) > 0"
-)
-# Two queries, so that the circuits worth a look fill the timeline's first page.
-TIMELINE_TROUBLED = f"max by ({q.CIRCUIT}) ({_shown}) and on ({q.CIRCUIT}) ({_troubled})"
-TIMELINE_QUIET = f"max by ({q.CIRCUIT}) ({_shown}) unless on ({q.CIRCUIT}) ({_troubled})"
-TRIP_TIMES = f"1000 * topk({TOP}, min by ({q.CIRCUIT}) ({q.unless(_just_tripped, _shadow)}))"
+
+def _rate(metric: str, *matchers: str, by: str = CIRCUIT) -> str:
+    return f"sum by ({by}) (rate({_chosen(metric, *matchers)}[$__rate_interval]))"
+
+
+def _worst(expr: str, judged_by: str | None = None) -> str:
+    """The same few lines across the whole range; a bare topk picks anew at every step.
+
+    A later value counts for more, so that what is bad now beats what was as bad earlier.
+    """
+    weighted = f"({judged_by or expr})\n* (time() - {_FROM})"
+    return f"({expr})\nand topk({TOP}, max_over_time(({weighted})[$__range:$__interval] @ end()))"
+
 
 CALLS_BY_OUTCOME = _rate(q.CALLS, by="circuit_breaker_outcome")
-FAILURE_SHARE = _top(f"{_rate(q.CALLS, q.FAILED)} / ({_rate(q.CALLS, q.JUDGED)} > 0)")
-PRESSURE = _top(f"max by ({q.CIRCUIT}) ({_chosen(q.PRESSURE)})")
-LATENCY = {f"p{percent}": _latency(percent / 100) for percent in (50, 95, 99)}
-SLOWEST = _top(f"{_latency(0.95, by=f'{q.CIRCUIT}, le')} >= 0")
-ACTIVE_CALLS = _top(f"sum by ({q.CIRCUIT}) ({_chosen(q.ACTIVE_CALLS)})")
-INSTANCES_NOT_CLOSED = _top(
-    f"sum by ({q.CIRCUIT}) (max by ({q.INSTANCE}) ({_chosen(q.STATUS, q.NOT_CLOSED)} > bool 0))"
+_pressure = f"max by ({CIRCUIT}) ({_chosen(q.PRESSURE)})"
+PRESSURE = _worst(_pressure)
+FAILURE_SHARE = _worst(
+    f"{_rate(q.CALLS, q.FAILED)}\n/ ({_rate(q.CALLS, q.JUDGED)} > 0)", judged_by=_pressure
 )
-INSTANCES_REPORTING = f"count(group by (job, instance) ({_chosen(q.STATUS, q.CLOSED)}))"
-ADMITTED = _top(f"avg by ({q.CIRCUIT}) ({_chosen(q.ADMITTED)})", "bottomk", "min")
-SHADOW_REJECTIONS = _top(_rate(q.SHADOW_REJECTIONS))
+ACTIVE_CALLS = _worst(f"sum by ({CIRCUIT}) ({_chosen(q.ACTIVE_CALLS)})")
+HELD_BACK = _worst(f"1 - avg by ({CIRCUIT}) ({_chosen(q.ADMITTED)})")
+LATENCY = {
+    f"p{percent}": f"histogram_quantile({percent / 100}, {_rate(q.DURATION_BUCKET, by='le')})"
+    for percent in (50, 99)
+}
+SLOWEST = _worst(f"{_rate(q.DURATION_SUM)}\n/ ({_rate(q.DURATION_COUNT)} > 0)")
+SHADOW_REJECTIONS = _worst(_rate(q.SHADOW_REJECTIONS))
 
 FALLBACKS = _rate(
     q.FALLBACKS, by="circuit_breaker_fallback_handler, circuit_breaker_fallback_outcome"
 )
 # Workers that share a queue each report all of it, so a sum would multiply it.
-QUEUE_DEPTH = _top(f"max by ({QUEUE}, circuit_breaker_queue_state) ({_process(q.QUEUE_DEPTH)})")
-QUEUE_AGE = _top(f"max by ({QUEUE}) ({_process(q.QUEUE_AGE)})")
+_QUEUE = "job, circuit_breaker_queue_name"
+QUEUE_DEPTH = _worst(f"max by ({_QUEUE}, circuit_breaker_queue_state) ({_process(q.QUEUE_DEPTH)})")
+QUEUE_AGE = _worst(f"max by ({_QUEUE}) ({_process(q.QUEUE_AGE)})")
 
-JOBS = f"label_values({q.STATUS}, job)"
-INSTANCES = f"label_values({q.Scope(_process.matchers[:1])(q.STATUS)}, instance)"
-BREAKERS = f"label_values({_process(q.STATUS)}, {q.NAME})"
+# The variables' choices.
+
+JOBS = f"label_values({q.CONDITION}, job)"
+INSTANCES = f"label_values({q.Scope(_process.matchers[:1])(q.CONDITION)}, instance)"
+BREAKERS = f"label_values({_process(q.CONDITION)}, {q.NAME})"
+
+# Loki and Tempo.
 
 STATE_CHANGE_LOGS = (
     '{service_name=~"$job"} |= "circuit_breaker.state_change" '
-    f'| {q.NAME}=~"$breaker" '
+    f"| {_BREAKER_MATCHER} "
     '| line_format "{{.circuit_breaker_name}}: {{.circuit_breaker_previous_state}} to '
     '{{.circuit_breaker_state}} ({{.circuit_breaker_reason}}) {{.circuit_breaker_mode}}"'
 )

@@ -15,8 +15,9 @@ groups:
     labels:
       severity: critical
     annotations:
-      summary: Circuit {{ $labels.circuit_breaker_name }} of {{ $labels.job }} is open.
-      description: On at least one instance it has been open or probing for most of the last 5 minutes,
+      summary: 'Circuit {{ $labels.circuit_breaker_name }} of {{ $labels.job }} is open{{ with $values.C.Labels.circuit_breaker_cause
+        }}: {{ . }}{{ end }}.'
+      description: In at least one process it has been open or probing for most of the last 5 minutes,
         and the dependency has not recovered.
       runbook_url: docs/runbook.md#circuitbreakeropen
     data:
@@ -27,13 +28,8 @@ groups:
         to: 0
       model:
         refId: A
-        expr: count by (job, circuit_breaker_name) (group by (job, instance, circuit_breaker_name) ((sum
-          by (job, instance, circuit_breaker_name) (avg_over_time(circuit_breaker_status{circuit_breaker_state!="closed"}[5m]))
-          > 0.5) and on (job, instance, circuit_breaker_name) ((max_over_time(circuit_breaker_status{circuit_breaker_state="open"}[190s])
-          > 0) or on (job, instance, circuit_breaker_name) (increase(circuit_breaker_transitions_total{circuit_breaker_state="open"}[190s])
-          > 0) or on (job, instance, circuit_breaker_name) (min_over_time(circuit_breaker_active_calls[190s])
-          > 0)) and on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="normal"}[190s])
-          > 0)))
+        expr: count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
+          == 8 and present_over_time(circuit_breaker_condition[190s]))
         instant: true
     - refId: B
       datasourceUid: __expr__
@@ -46,6 +42,68 @@ groups:
             type: gt
             params:
             - 0
+    - refId: C
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 900
+        to: 0
+      model:
+        refId: C
+        expr: bottomk by (job, circuit_breaker_name) (1, max_over_time(circuit_breaker_incident_start_seconds[5m])
+          > 0 and on (job, instance, worker_slot, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
+          == 8 and present_over_time(circuit_breaker_condition[190s]))) or on (job, circuit_breaker_name)
+          count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
+          == 8 and present_over_time(circuit_breaker_condition[190s]))
+        instant: true
+  - uid: CircuitBreakerThrottling
+    title: CircuitBreakerThrottling
+    condition: B
+    for: 10m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Circuit {{ $labels.circuit_breaker_name }} of {{ $labels.job }} is throttling calls{{
+        with $values.C.Labels.circuit_breaker_cause }}: {{ . }}{{ end }}.'
+      description: For over 10 minutes its dependency has served only part of the calls, and at least
+        one process has been rejecting the rest.
+      runbook_url: docs/runbook.md#circuitbreakerthrottling
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 900
+        to: 0
+      model:
+        refId: A
+        expr: count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
+          == 6 and present_over_time(circuit_breaker_condition[190s]))
+        instant: true
+    - refId: B
+      datasourceUid: __expr__
+      model:
+        refId: B
+        type: threshold
+        expression: A
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    - refId: C
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 900
+        to: 0
+      model:
+        refId: C
+        expr: bottomk by (job, circuit_breaker_name) (1, max_over_time(circuit_breaker_incident_start_seconds[5m])
+          > 0 and on (job, instance, worker_slot, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
+          == 6 and present_over_time(circuit_breaker_condition[190s]))) or on (job, circuit_breaker_name)
+          count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
+          == 6 and present_over_time(circuit_breaker_condition[190s]))
+        instant: true
   - uid: CircuitBreakerFlapping
     title: CircuitBreakerFlapping
     condition: B
@@ -56,7 +114,7 @@ groups:
       severity: warning
     annotations:
       summary: Circuit {{ $labels.circuit_breaker_name }} of {{ $labels.job }} is flapping.
-      description: One instance tripped 5 times or more in 15 minutes.
+      description: One process tripped 5 times or more in 15 minutes.
       runbook_url: docs/runbook.md#circuitbreakerflapping
     data:
     - refId: A
@@ -101,11 +159,11 @@ groups:
         to: 0
       model:
         refId: A
-        expr: (sum by (job, circuit_breaker_name) ((rate(circuit_breaker_calls_total{circuit_breaker_outcome="rejected"}[5m]))
-          unless on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
-          > 0)) > 0.1) / sum by (job, circuit_breaker_name) ((rate(circuit_breaker_calls_total[5m])) unless
-          on (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
-          > 0)) > 0.1
+        expr: (sum by (job, circuit_breaker_name) (rate(circuit_breaker_calls_total{circuit_breaker_outcome="rejected"}[5m])
+          unless on (job, instance, worker_slot, circuit_breaker_name) last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
+          > 0) > 0.1) / sum by (job, circuit_breaker_name) (rate(circuit_breaker_calls_total[5m]) unless
+          on (job, instance, worker_slot, circuit_breaker_name) last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
+          > 0) > 0.1
         instant: true
     - refId: B
       datasourceUid: __expr__
@@ -139,8 +197,42 @@ groups:
         to: 0
       model:
         refId: A
-        expr: count by (job, circuit_breaker_name) (group by (job, instance, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
-          > 0))
+        expr: count by (job, circuit_breaker_name) (last_over_time(circuit_breaker_mode_status{circuit_breaker_mode="forced"}[190s])
+          > 0)
+        instant: true
+    - refId: B
+      datasourceUid: __expr__
+      model:
+        refId: B
+        type: threshold
+        expression: A
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+  - uid: CircuitBreakerWorkerHung
+    title: CircuitBreakerWorkerHung
+    condition: B
+    for: 5m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: A worker of {{ $labels.job }} on {{ $labels.instance }} does not answer.
+      description: For 5 minutes a live worker has missed every scrape, so the other alerts and the dashboard
+        see only its old values.
+      runbook_url: docs/runbook.md#circuitbreakerworkerhung
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 900
+        to: 0
+      model:
+        refId: A
+        expr: count by (job, instance) (tripwatch_worker_up == 0)
         instant: true
     - refId: B
       datasourceUid: __expr__

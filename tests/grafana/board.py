@@ -1,6 +1,7 @@
 """Reads the committed dashboard and rules, and fills in variables as Grafana would."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -11,7 +12,14 @@ FOLDER = ROOT / "grafana"
 RULES_FILE = FOLDER / "prometheus-rules.yaml"
 DASHBOARD = json.loads((FOLDER / "dashboard.json").read_text())
 RULES = yaml.safe_load(RULES_FILE.read_text())["groups"][0]["rules"]
-PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+
+
+def panels_of(dashboard):
+    """Every panel but the rows, with those inside collapsed rows."""
+    return [each for panel in dashboard["panels"] for each in panel.get("panels", [panel])]
+
+
+PANELS = panels_of(DASHBOARD)
 VARIABLES = {variable["name"]: variable for variable in DASHBOARD["templating"]["list"]}
 ANNOTATION = DASHBOARD["annotations"]["list"][0]["expr"]
 PROMQL = {
@@ -20,17 +28,26 @@ PROMQL = {
     for target in panel["targets"]
     if target["datasource"]["type"] == "prometheus"
 }
+TABLE = "Circuits now, worst first"
 
 
-def fill(expr, *, span, step, rate_window=None, **chosen):
+def column(title, heading):
+    """The query behind a table's column."""
+    [panel] = (each for each in PANELS if each["title"] == title)
+    [organize] = (each for each in panel["transformations"] if each["id"] == "organize")
+    [field] = (old for old, new in organize["options"]["renameByName"].items() if new == heading)
+    return PROMQL[title, field.removeprefix("Value #")]["expr"]
+
+
+def fill(expr, *, end, span, step, rate_window=None, **chosen):
     """Times are in seconds. A variable that is not chosen stands at All."""
     values = {
         **{name: variable.get("allValue") for name, variable in VARIABLES.items()},
+        "__from": int(end - span),
+        "__to": math.ceil(end),
         "__range": f"{span}s",
-        "__range_s": span,
         "__interval": f"{step}s",
-        "__interval_ms": step * 1000,
         "__rate_interval": f"{rate_window or 4 * step}s",
         **chosen,
     }
-    return re.sub(r"\$(\w+)", lambda match: str(values[match[1]]), expr)
+    return re.sub(r"\$\{?(\w+)(:[a-z:]+})?", lambda match: str(values[match[1]]), expr)

@@ -2,61 +2,60 @@
 
 import contextlib
 import subprocess
-from collections import defaultdict
+from functools import partial
 
 import yaml
-from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.sdk.metrics import MeterProvider
-from prometheus_client import CollectorRegistry
 
-from tests.grafana.board import RULES_FILE
+from tests.grafana.board import RULES, RULES_FILE
+from tests.grafana.simulation import Process, Simulation, series_text
 from tests.support import require
-from tripwatch import CircuitBreaker, RejectedError, Telemetry
-from tripwatch.testing import FakeClock
+from tripwatch import RejectedError
 
 CIRCUIT = '{job="shop", circuit_breaker_name="payments"}'
 
 
-def call(breaker, *, ok, times=1):
+def call(breaker, *, ok, times=1, error=ConnectionError):
     for _ in range(times):
         with contextlib.suppress(RejectedError):
             permit = breaker.admit()
-            permit.succeed() if ok else permit.fail(ConnectionError())
+            permit.succeed() if ok else permit.fail(error())
 
 
-def record(each_second, *, minutes, interval, instances=1, first_sample=0, missed=(), **options):
+def record(each_second, *, minutes, interval, instances=1, workers=(), **options):
     """Run `each_second(second, breaker)` and return promtool's input series.
 
-    Scrapes fail at the seconds in `missed`.
+    `workers` has such a function for each further worker of the same instances.
     """
-    clock, registry = FakeClock(), CollectorRegistry()
-    meters = MeterProvider([PrometheusMetricReader(registry=registry)], shutdown_on_exit=False)
-    telemetry = Telemetry(meter_provider=meters, spans=False, durations=False)
-    breaker = CircuitBreaker("payments", clock=clock, telemetry=telemetry, **options)
-    series = defaultdict(dict)
-    trip_second = {0: 0}
+    simulation = Simulation(minutes=minutes, interval=interval)
+    first_sample, last_sample = options.pop("first_sample", 0), options.pop("last_sample", None)
+    missed = options.pop("missed", ())
+    for slot, action in enumerate((each_second, *workers)):
+        process = Process(
+            simulation,
+            "shop",
+            *(f"i{number}" for number in range(instances)),
+            start=first_sample,
+            end=last_sample,
+            durations=False,
+            worker_slot=str(slot),
+        )
+        breaker = process.breaker("payments", **options)
+        for second in range(minutes * 60):
+            simulation.at(second + 0.5, partial(action, second, breaker))
+    return promtool_series(simulation.run(), missed)
 
-    for second in range(minutes * 60 + 1):
-        if second % interval == 0 and second >= first_sample:
-            for family in registry.collect():
-                for sample in family.samples:
-                    value = sample.value
-                    if "last_opened" in sample.name:
-                        # That gauge reads the wall clock, while promtool's time starts at 0.
-                        value = trip_second.setdefault(value, second - 1)
-                    labels = "".join(f',{k}="{v}"' for k, v in sample.labels.items() if v)
-                    series[sample.name, labels][second] = "stale" if second in missed else value
-        each_second(second, breaker)
-        clock.advance(1)
 
-    seconds = range(0, minutes * 60 + 1, interval)
+def promtool_series(simulation, missed=()):
+    """Scrapes fail at the seconds in `missed`."""
+    seconds = range(0, simulation.length + 1, simulation.interval)
     return [
         {
-            "series": f'{name}{{job="shop",instance="i{instance}"{labels}}}',
-            "values": " ".join(str(values.get(second, "_")) for second in seconds),
+            "series": series_text(*key),
+            "values": " ".join(
+                "stale" if at in missed else str(values.get(at, "_")) for at in seconds
+            ),
         }
-        for (name, labels), values in series.items()
-        for instance in range(instances)
+        for key, values in simulation.series.items()
     ]
 
 
@@ -66,9 +65,24 @@ def expect(expr, second, value, labels=CIRCUIT):
     return {"expr": expr, "eval_time": f"{second}s", "exp_samples": samples}
 
 
-def promtool_test(folder, series, interval, expectations):
+def expect_alert(name, second, summary, **labels):
+    """The alert is firing at that time, once, with this summary."""
+    [rule] = (each for each in RULES if each["alert"] == name)
+    alert = {
+        "exp_labels": {"job": "shop", **labels, **rule["labels"]},
+        "exp_annotations": {**rule["annotations"], "summary": summary},
+    }
+    return {"alertname": name, "eval_time": f"{second}s", "exp_alerts": [alert]}
+
+
+def promtool_test(folder, series, interval, expectations=(), alerts=()):
     require("promtool")
-    test = {"interval": f"{interval}s", "input_series": series, "promql_expr_test": expectations}
+    test = {
+        "interval": f"{interval}s",
+        "input_series": series,
+        "promql_expr_test": list(expectations),
+        "alert_rule_test": list(alerts),
+    }
     document = {"rule_files": [str(RULES_FILE)], "evaluation_interval": "15s", "tests": [test]}
     (folder / "test.yaml").write_text(yaml.safe_dump(document))
     run = subprocess.run(

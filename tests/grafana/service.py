@@ -92,7 +92,7 @@ if instance == "a":
     add("ramping", ramp_up=100)
     add("trial", shadow=True)
     trip("idle")
-    clocks["idle"].advance(10)
+    clocks["idle"].advance(600)
     trip("ramping")
 
 setup_telemetry(job, prometheus_port=int(port[0]) if port else None, log_level="error")

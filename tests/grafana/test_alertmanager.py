@@ -19,7 +19,7 @@ def hurried(text):
 
 def test_the_open_alert_reaches_a_webhook_firing_and_then_resolved(tmp_path):
     [rule] = (rule for rule in RULES if rule["alert"] == "CircuitBreakerOpen")
-    rule = {**rule, "expr": hurried(rule["expr"]), "for": hurried(rule["for"])}
+    rule = json.loads(hurried(json.dumps(rule)))
     rules_file = tmp_path / "rules.yaml"
     rules_file.write_text(yaml.safe_dump({"groups": [{"name": "hurried", "rules": [rule]}]}))
 
@@ -61,5 +61,6 @@ def test_the_open_alert_reaches_a_webhook_firing_and_then_resolved(tmp_path):
         "job": "shop",
         "severity": "critical",
     }
-    assert firing["annotations"]["summary"] == "Circuit payments of shop is open."
+    summary = firing["annotations"]["summary"]
+    assert summary == "Circuit payments of shop is open: ConnectionRefusedError."
     assert firing["annotations"]["runbook_url"].endswith("#circuitbreakeropen")

@@ -19,6 +19,7 @@ from tests.grafana.board import (
     ROOT,
     RULES,
     VARIABLES,
+    panels_of,
 )
 from tests.support import require
 from tripwatch.demo.script import ACTS, USUAL_DURATION
@@ -55,21 +56,20 @@ def test_options_reach_the_rules_and_a_stale_file_is_named(tmp_path):
 
 def npm_check(path):
     require("node")
-    # Installed by `npm install --prefix grafana/checks`.
-    require(str(FOLDER / "checks/node_modules/.bin/tsc"))
-    return run("node", FOLDER / "checks/check.js", path)
+    # Installed by `npm install --prefix grafana`.
+    require(str(FOLDER / "node_modules/.bin/tsc"))
+    return run("node", FOLDER / "check.js", path)
 
 
-@pytest.mark.parametrize("name", ["dashboard.json", "provisioning/demo-dashboard.json"])
-def test_the_dashboard_fits_grafanas_schema_and_its_logql_and_traceql_parse(name):
-    result = npm_check(FOLDER / name)
+def test_the_dashboard_fits_grafanas_schema_and_its_logql_and_traceql_parse():
+    result = npm_check(FOLDER / "dashboard.json")
     assert result.returncode == 0, result.stderr
 
 
 def test_the_schema_and_syntax_checks_catch_mistakes(tmp_path):
     broken = copy.deepcopy(DASHBOARD)
-    panels = {panel["title"]: panel for panel in broken["panels"]}
-    panels["Trips"]["options"]["colorMode"] = "loud"
+    panels = {panel["title"]: panel for panel in panels_of(broken)}
+    panels["Open"]["options"]["colorMode"] = "loud"
     panels["State"]["options"]["mergeValue"] = True
     panels["Latency"]["gridPos"]["w"] = "wide"
     panels["Pressure"]["fieldConfig"]["defaults"]["custom"]["fillOpacity"] = "some"
@@ -81,14 +81,15 @@ def test_the_schema_and_syntax_checks_catch_mistakes(tmp_path):
 
     assert result.returncode == 1
     blamed = {line.partition(":")[0] for line in result.stderr.splitlines() if line[0] != " "}
-    assert blamed == {"Trips", "State", "Latency", "Pressure", "State changes", "Traces of trips"}
+    assert blamed == {"Open", "State", "Latency", "Pressure", "State changes", "Traces of trips"}
 
 
 def test_panels_are_described_numbered_and_do_not_overlap():
-    assert len({panel["id"] for panel in DASHBOARD["panels"]}) == len(DASHBOARD["panels"])
+    everything = PANELS + [panel for panel in DASHBOARD["panels"] if panel["type"] == "row"]
+    assert len({panel["id"] for panel in everything}) == len(everything)
     cells = [
         (x, y)
-        for box in (panel["gridPos"] for panel in DASHBOARD["panels"])
+        for box in (panel["gridPos"] for panel in everything)
         for x in range(box["x"], box["x"] + box["w"])
         for y in range(box["y"], box["y"] + box["h"])
     ]
@@ -107,15 +108,16 @@ def test_every_variable_used_is_defined_and_every_one_defined_is_used():
 
 def test_every_selector_obeys_the_variables():
     for expr in [ANNOTATION, *(target["expr"] for target in PROMQL.values())]:
-        selectors = re.findall(r"(circuit_breaker_\w+)\{([^}]*)\}", expr)
+        selectors = re.findall(r"((?:circuit_breaker|tripwatch)_\w+)\{((?:`.*?`|[^}])*)\}", expr)
         assert selectors
         for metric, matchers in selectors:
             assert 'job=~"$job", instance=~"$instance"' in matchers
-            assert ('circuit_breaker_name=~"$breaker"' in matchers) != ("_queue_" in metric)
+            has_no_breaker = "_queue_" in metric or "_worker_" in metric
+            assert ("circuit_breaker_name=~`${breaker:regex}`" in matchers) != has_no_breaker
 
 
 def test_latency_asks_for_exemplars():
-    assert PROMQL["Latency", "C"]["exemplar"] is True
+    assert PROMQL["Latency", "B"]["exemplar"] is True
 
 
 def test_promtool_accepts_the_rules():
@@ -140,7 +142,7 @@ def test_grafanas_alert_file_has_the_provisioning_shape_and_the_same_rules():
     assert len({rule["uid"] for rule in group["rules"]}) == len(RULES)
 
     for rule, twin in zip(group["rules"], RULES, strict=True):
-        query, threshold = rule["data"]
+        query, threshold, *cause = rule["data"]
         assert re.fullmatch(r"[\w-]{1,40}", rule["uid"])
         assert (rule["noDataState"], rule["execErrState"]) == ("OK", "Error")
         assert "$" not in str(rule["labels"])
@@ -152,7 +154,12 @@ def test_grafanas_alert_file_has_the_provisioning_shape_and_the_same_rules():
         assert threshold["model"]["type"] == "threshold"
         assert threshold["model"]["expression"] == query["refId"]
         assert threshold["model"]["conditions"] == [{"evaluator": {"type": "gt", "params": [0]}}]
-        assert twin == {
+        # The two differ in how their summaries look up the cause.
+        summary = rule["annotations"].pop("summary")
+        assert ("$values.C." in summary) == ([each["refId"] for each in cause] == ["C"])
+        annotations = dict(twin["annotations"])
+        assert annotations.pop("summary").split("{{ range")[0] == summary.split("{{ with")[0]
+        assert {**twin, "annotations": annotations} == {
             "alert": rule["title"],
             "expr": query["model"]["expr"],
             **{key: rule[key] for key in ("for", "labels", "annotations")},
@@ -176,7 +183,8 @@ def test_the_mounts_exist_and_make_our_dashboard_the_home_page():
     home = stack["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
     [provider] = mounts.pop(f"{PROVISIONING}/dashboards/custom.yaml")["providers"]
     assert home.rpartition("/")[0] == provider["options"]["path"]
-    assert mounts.pop(home)["panels"] == DASHBOARD["panels"]
+    assert mounts.pop(home)["uid"] == DASHBOARD["uid"]
+    assert f"./grafana/dashboard.json:{home}:ro" in stack["volumes"]
     assert mounts.pop(f"{PROVISIONING}/alerting/tripwatch.yaml")["groups"]
     assert not mounts
 
@@ -184,9 +192,9 @@ def test_the_mounts_exist_and_make_our_dashboard_the_home_page():
 def test_each_outage_and_recovery_of_the_stacks_demo_outlasts_the_rate_window():
     command = COMPOSE["services"]["demo"]["command"]
     stretch = float(command[command.index("--duration") + 1]) / USUAL_DURATION
-    board = json.loads((FOLDER / "provisioning/demo-dashboard.json").read_text())
-    [resolution] = (each for each in board["templating"]["list"] if each["name"] == "resolution")
-    rate_window = 4 * int(resolution["current"]["value"].removesuffix("s"))
+    [link] = re.findall(r"http://\S+/d/tripwatch\S+", (ROOT / "docker-compose.yml").read_text())
+    assert link in (ROOT / "docs/dashboard.md").read_text()
+    rate_window = 4 * int(re.search(r"var-resolution=(\d+)s", link)[1])
     for act, following in pairwise(ACTS[1:]):
         assert (following.start - act.start) * stretch >= rate_window
 

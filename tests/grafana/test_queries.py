@@ -14,15 +14,16 @@ from dataclasses import dataclass
 import pytest
 from pytest import approx
 
-from grafana.queries import Shown
 from tests.grafana import live
-from tests.grafana.board import ANNOTATION, DASHBOARD, PROMQL, RULES, VARIABLES, fill
+from tests.grafana.board import ANNOTATION, DASHBOARD, PROMQL, RULES, TABLE, VARIABLES, fill
 from tests.support import eventually
+from tripwatch.breaker.readings import Condition
 
 SPAN = 140  # Seconds. The range and the rate window both hold the whole scenario.
 # rate() stretches a count past a series' first and last samples. The scenario is sampled until
 # that adds this share at most.
 STRETCH = 0.06
+UNNAMED = {"job", "worker_slot", "a_rank", "otel_scope_name"}
 
 
 @dataclass
@@ -33,8 +34,10 @@ class Scenario:
     end: float
 
     def ask(self, expr, *, instant, **chosen):
-        """Map each series, named by its labels other than the job, to its values over time."""
-        expr = fill(expr, span=SPAN, step=1, rate_window=SPAN, **{"job": self.job, **chosen})
+        """Map each series, named by its labels, to its values over time."""
+        expr = fill(
+            expr, end=self.end, span=SPAN, step=1, rate_window=SPAN, **{"job": self.job, **chosen}
+        )
         if instant:
             result = self.prometheus.query(expr, time=self.end)
         else:
@@ -42,7 +45,7 @@ class Scenario:
             result = self.prometheus.get("query_range", query=expr, **period)["result"]
         return {
             " ".join(
-                value for label, value in sorted(series["metric"].items()) if label != "job"
+                value for label, value in sorted(series["metric"].items()) if label not in UNNAMED
             ): {at: float(value) for at, value in series.get("values") or [series["value"]]}
             for series in result
         }
@@ -133,9 +136,14 @@ def share(part, whole):
     return approx(part / whole, rel=STRETCH)
 
 
-def tripped(name):
-    """Stands for the time, in milliseconds, at which the scenario first tripped a circuit."""
-    return lambda trips: {name: Between(*(1000 * at for at in min(trips[name])))}
+def first_trip(trips, name):
+    """The time, in milliseconds, at which the scenario first tripped a circuit."""
+    return Between(*(1000 * at for at in min(trips[name])))
+
+
+def forced(trips):
+    """Circuits are forced after the last trip of search, and before that of trial."""
+    return Between(1000 * max(trips["search"])[1], 1000 * min(trips["trial"])[0])
 
 
 # What service.py does, summed over both instances. Its first trips of "idle" and "ramping" come
@@ -145,26 +153,51 @@ FAILURES = 3 + 2 * 8 + 16 + 8  # catalog, payments, search, trial
 REJECTIONS = 2 * 70 + 30  # payments, legacy
 CIRCUITS = ["catalog", "payments", "search", "idle", "legacy", "pinned", "ramping", "trial"]
 NONE = dict.fromkeys(CIRCUITS, 0)
+TROUBLED = {
+    "payments": Condition.OPEN,
+    "legacy": Condition.FORCED_OPEN,
+    "ramping": Condition.RAMPING_UP,
+    "trial": Condition.SHADOW_OPEN,
+    "pinned": Condition.FORCED_CLOSED,
+    "idle": Condition.IDLE,
+}
+CONDITIONS = NONE | TROUBLED
+PROCESSES = dict.fromkeys(CIRCUITS, 1) | {"catalog": 2, "payments": 2}
 
 EXPECTED = {
-    ("Circuits open now", "A"): {"": 1},
-    ("Trips", "A"): {"": 2 + 2 + 1 + 1},  # payments, search, idle, ramping
-    ("Calls rejected", "A"): {"": share(REJECTIONS, SUCCESSES + FAILURES + REJECTIONS)},
-    ("Circuits forced", "A"): {"": 2},
-    ("Open circuits", "A"): tripped("payments"),
-    ("Open circuits", "B"): {"payments": 2},
-    ("Open circuits", "C"): {"payments": 2},
-    ("Open circuits", "D"): {"payments": rate(140)},
-    ("Open circuits", "E"): {"payments failure ConnectionRefusedError": 14},
-    ("State", "A"): {
-        "payments": Shown.OPEN,
-        "search": Shown.CLOSED,
-        "ramping": Shown.CLOSED,
-        "idle": Shown.HALF_OPEN,
-        "legacy": Shown.FORCED_OPEN,
-        "trial": Shown.SHADOW_OPEN,
+    ("Open", "A"): {"": 1},
+    ("Throttled", "A"): {"": 0},
+    ("Forced", "A"): {"": 2},
+    ("Shadow", "A"): {"": 1},
+    # The calls ended some samples ago. test_truth.py checks these rates under traffic.
+    ("Rejected now", "A"): {"": 0},
+    ("Share rejected", "A"): {"": 0},
+    ("Trips in range", "A"): {"": 2 + 2 + 1 + 1},  # payments, search, idle, ramping
+    ("Processes", "A"): {"": 2},
+    ("Hung workers", "A"): {"": 0},
+    (TABLE, "A"): CONDITIONS,
+    (TABLE, "B"): lambda trips: {
+        "ConnectionRefusedError payments a": first_trip(trips, "payments"),
+        "ConnectionRefusedError idle a": first_trip(trips, "idle"),
+        "ConnectionRefusedError ramping a": first_trip(trips, "ramping"),
+        "ConnectionRefusedError trial a": first_trip(trips, "trial"),
+        "forced legacy a": forced(trips),
+        "forced pinned a": forced(trips),
     },
-    ("State", "B"): {"catalog": Shown.CLOSED, "pinned": Shown.FORCED_CLOSED},
+    (TABLE, "C"): dict.fromkeys(TROUBLED, Between(2, SPAN)),
+    (TABLE, "D"): PROCESSES,
+    (TABLE, "E"): PROCESSES,
+    (TABLE, "F"): NONE,
+    (TABLE, "G"): NONE,
+    ("State", "A"): CONDITIONS,
+    ("Where", "A"): {
+        **{f"{name} a": CONDITIONS[name] for name in TROUBLED},
+        "payments b": Condition.OPEN,
+    },
+    ("Where", "B"): lambda trips: {
+        **EXPECTED[TABLE, "B"](trips),
+        "ConnectionRefusedError payments b": Between(*(1000 * at for at in max(trips["payments"]))),
+    },
     ("Calls by outcome", "A"): {
         "success": rate(SUCCESSES),
         "failure": rate(FAILURES),
@@ -183,13 +216,12 @@ EXPECTED = {
     ("Pressure", "A"): {**NONE, "catalog": 2 / 8, "payments": 1, "idle": 1, "trial": 1},
     # Of catalog's calls 70% take 0.02 s, 27% take 0.2 s and 3% take 3 s. These are their buckets.
     ("Latency", "A"): {"": Between(0.01, 0.025)},
-    ("Latency", "B"): {"": Between(0.1, 0.25)},
-    ("Latency", "C"): {"": Between(2.5, 5)},
-    ("Slowest circuits", "A"): {"catalog": Between(0.1, 0.25)},
+    ("Latency", "B"): {"": Between(2.5, 5)},
+    ("Slowest circuits", "A"): {"catalog": approx(0.158, rel=0.02)},
     ("Active calls", "A"): {**NONE, "catalog": 6},
-    ("Instances not closed", "A"): {**NONE, "payments": 2, "idle": 1, "legacy": 1, "trial": 1},
-    ("Instances not closed", "B"): {"": 2},
-    ("Share admitted", "A"): {"ramping": approx(0.05 + 0.95 / 2)},
+    ("Share held back", "A"): {
+        "ramping": approx(0.95 / 2),
+    },
     ("Shadow rejections", "A"): {"trial": rate(20)},
     ("Fallbacks", "A"): {
         "Default answered": rate(120),
@@ -223,14 +255,14 @@ def test_annotations_mark_real_trips_at_their_true_times(scenario):
 
 def test_variables_narrow_the_panels(scenario):
     assert scenario.shown("Active calls", instance="b") == {"catalog": 3, "payments": 0}
-    assert scenario.shown("Trips", breaker="(search|idle)") == {"": 3}
-    assert scenario.shown("Circuits open now", breaker="catalog") == {"": 0}
-    assert scenario.shown("Circuits open now", job=f"not-{scenario.job}") == {}
+    assert scenario.shown("Trips in range", breaker="(search|idle)") == {"": 3}
+    assert scenario.shown("Open", breaker="catalog") == {"": 0}
+    assert scenario.shown("Open", job=f"not-{scenario.job}") == {}
 
 
 def test_variables_offer_the_jobs_instances_and_breakers(scenario):
     def offered(name, **chosen):
-        query = fill(VARIABLES[name]["query"], span=SPAN, step=1, **chosen)
+        query = fill(VARIABLES[name]["query"], end=scenario.end, span=SPAN, step=1, **chosen)
         selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()
         return set(scenario.prometheus.get(f"label/{label}/values", **{"match[]": selector}))
 

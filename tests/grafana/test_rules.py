@@ -3,21 +3,36 @@
 import contextlib
 
 import pytest
+import yaml
 
-from grafana.queries import Shown
-from tests.grafana.board import ANNOTATION, PROMQL, fill
-from tests.grafana.replay import CIRCUIT, call, expect, promtool_test, record
+from tests.grafana import scenarios
+from tests.grafana.board import ANNOTATION, FOLDER, PROMQL, TABLE, column, fill
+from tests.grafana.replay import call, expect, expect_alert, promtool_series, promtool_test, record
+from tests.grafana.simulation import Process, Simulation
 from tripwatch import ConsecutiveFailures, RejectedError
+from tripwatch.breaker.readings import Condition
 
 OPEN = "CircuitBreakerOpen"
+THROTTLING = "CircuitBreakerThrottling"
 FLAPPING = "CircuitBreakerFlapping"
 REJECTING = "CircuitBreakerRejectingCalls"
 FORCED = "CircuitBreakerLeftForced"
+HUNG = "CircuitBreakerWorkerHung"
 
 
 @pytest.fixture(params=[15, 60], ids="{}s".format)
 def interval(request):
     return request.param
+
+
+def fires(alert, firing, quiet):
+    fired = f'ALERTS{{alertname="{alert}", alertstate="firing"}}'
+    periods = [(period, None) for period in quiet] + ([(firing, 1)] if firing else [])
+    return [
+        expect(f"count by (job, circuit_breaker_name) ({fired})", second, value)
+        for (start, end), value in periods
+        for second in range(start * 60, end * 60 + 1, 15)
+    ]
 
 
 @pytest.fixture
@@ -29,14 +44,7 @@ def check(tmp_path, interval):
 
     def check(alert, each_second, *, firing=None, quiet=(), minutes=25, **options):
         series = record(each_second, minutes=minutes, interval=interval, **options)
-        fired = f'ALERTS{{alertname="{alert}", alertstate="firing"}}'
-        periods = [(period, None) for period in (quiet if firing else [(0, minutes)])]
-        periods += [(firing, 1)] if firing else []
-        expectations = [
-            expect(f"max by (job, circuit_breaker_name) ({fired})", second, value)
-            for (start, end), value in periods
-            for second in range(start * 60, end * 60 + 1, 15)
-        ]
+        expectations = fires(alert, firing, quiet if firing else [(0, minutes)])
         promtool_test(tmp_path, series, interval, expectations)
 
     return check
@@ -126,6 +134,85 @@ def test_open_is_quiet_for_a_shadow_circuit(check):
     check(OPEN, outage(1, 25), shadow=True)
 
 
+def test_open_is_quiet_for_a_process_that_trips_and_exits(check):
+    check(OPEN, outage(5, 25), last_sample=7 * 60)
+
+
+def test_open_does_not_add_up_the_short_outages_of_one_instances_workers(check):
+    def two_minutes_in_six(start):
+        return lambda second, breaker: call(breaker, ok=(second - start) % 360 >= 100, times=2)
+
+    check(OPEN, two_minutes_in_six(0), workers=[two_minutes_in_six(120), two_minutes_in_six(240)])
+
+
+def test_open_fires_for_one_worker_while_another_is_forced(check):
+    check(OPEN, outage(1, 25), workers=[force("force_open")], firing=(9, 25))
+
+
+def test_open_names_the_cause_and_keeps_firing_when_it_changes(tmp_path, interval):
+    def each_second(second, breaker):
+        error = ConnectionError if second < 720 else PermissionError
+        call(breaker, ok=second < 60 or 700 <= second < 720, times=4, error=error)
+
+    series = record(each_second, minutes=20, interval=interval, workers=[force("force_closed")])
+    causes = {600: "ConnectionError", 1140: "PermissionError"}
+    summaries = [
+        expect_alert(
+            OPEN, at, f"Circuit payments of shop is open: {cause}.", circuit_breaker_name="payments"
+        )
+        for at, cause in causes.items()
+    ]
+    # Grafana's rule gets the cause from a third query.
+    [group] = yaml.safe_load((FOLDER / "provisioning/alerting.yaml").read_text())["groups"]
+    third = group["rules"][0]["data"][2]["model"]["expr"]
+    in_grafana = [
+        expect(
+            f"count by (circuit_breaker_cause) ({third})",
+            at,
+            1,
+            f'{{circuit_breaker_cause="{cause}"}}',
+        )
+        for at, cause in causes.items()
+    ]
+    promtool_test(tmp_path, series, interval, fires(OPEN, (9, 20), []) + in_grafana, summaries)
+
+
+def test_open_names_the_cause_whatever_the_circuit_is_called(tmp_path):
+    name = 'a"} or `b` \\ %s {{ $x }}'
+    simulation = Simulation(minutes=10, interval=60)
+    Process(simulation, "shop", "i0").breaker(name, rate=1, dependency=scenarios.down(30))
+    summary = f"Circuit {name} of shop is open: ConnectionError."
+    alert = expect_alert(OPEN, 600, summary, circuit_breaker_name=name)
+    promtool_test(tmp_path, promtool_series(simulation.run()), 60, alerts=[alert])
+
+
+def over_quota(interval, start, end, **options):
+    simulation = Simulation(minutes=25, interval=interval)
+    dependency = scenarios.over_quota(start * 60, end * 60, quota=3)
+    process = Process(simulation, "shop", "i0", durations=False)
+    process.breaker("payments", rate=25, dependency=dependency, **options)
+    return promtool_series(simulation.run())
+
+
+@pytest.mark.parametrize(("end", "shadow"), [(8, False), (25, True)], ids=["short", "shadow"])
+def test_throttling_is_quiet(tmp_path, end, shadow):
+    series = over_quota(60, 1, end, shadow=shadow)
+    promtool_test(tmp_path, series, 60, fires(THROTTLING, None, [(0, 25)]))
+
+
+def test_throttling_is_quiet_for_a_long_ramp_up(check):
+    check(THROTTLING, outage(1, 2), ramp_up=1500)
+
+
+def test_worker_hung_fires_for_a_lasting_hang_only(tmp_path):
+    series = [
+        {"series": f'tripwatch_worker_up{{job="shop", instance="{name}"}}', "values": values}
+        for name, values in {"stuck": "1 0x9", "paused": "1 0 0 0 1 0 0 0 0 1 1"}.items()
+    ]
+    alert = expect_alert(HUNG, 480, "A worker of shop on stuck does not answer.", instance="stuck")
+    promtool_test(tmp_path, series, 60, alerts=[alert])
+
+
 def test_flapping_fires_for_trips_that_no_sample_sees(check):
     check(FLAPPING, short_outages(every=120), firing=(11, 25), quiet=[(0, 7)])
 
@@ -176,11 +263,6 @@ def test_left_forced_is_quiet_for_a_shadow_circuit(check):
     check(FORCED, outage(1, 65, every=10), minutes=65, shadow=True)
 
 
-def timeline(step):
-    both = f"({PROMQL['State', 'A']['expr']}) or ({PROMQL['State', 'B']['expr']})"
-    return fill(both, span=600, step=step)
-
-
 @pytest.mark.parametrize("first_sample", [0, 300], ids=["later", "before the first sample"])
 @pytest.mark.parametrize("coarseness", [1, 5])
 def test_a_trip_between_two_samples_shows_once_on_the_timeline(
@@ -193,33 +275,44 @@ def test_a_trip_between_two_samples_shows_once_on_the_timeline(
     step = interval * coarseness
     sampled_open = 'circuit_breaker_status{circuit_breaker_state!="closed"}'
     expectations = [expect(f"max_over_time({sampled_open}[10m]) > 0", 600, None)]
-    for second in range(first_sample, 601, step):
-        shown = Shown.OPEN if second == 300 else Shown.CLOSED
-        marked = 299_000 if second == 300 else None
-        expectations.append(expect(timeline(step), second, shown.value))
-        expectations.append(expect(fill(ANNOTATION, span=600, step=step), second, marked))
+    timeline = f"max without (a_rank) ({PROMQL['State', 'A']['expr']})"
+    timeline, marks = (fill(expr, end=600, span=600, step=step) for expr in (timeline, ANNOTATION))
+    # A value is drawn from its own time onwards, so the trip is in the step that ends at 300 s.
+    for second in range(max(0, first_sample - step), 601, step):
+        holds_trip = second == 300 - step
+        shown = Condition.OPEN if holds_trip else Condition.CLOSED
+        expectations.append(expect(timeline, second, shown.value))
+        expectations.append(expect(marks, second, 290_500 if holds_trip else None))
     promtool_test(tmp_path, series, interval, expectations)
+
+
+def test_a_shadow_trip_between_two_samples_is_not_shown_as_a_real_one(tmp_path):
+    def each_second(second, breaker):
+        call(breaker, ok=second != 250, times=8)
+
+    series = record(each_second, minutes=10, interval=60, shadow=True)
+    timeline = f"max without (a_rank) ({PROMQL['State', 'A']['expr']})"
+    trips = PROMQL["Trips in range", "A"]["expr"]
+    timeline, marks, trips = (
+        fill(expr, end=600, span=590, step=60) for expr in (timeline, ANNOTATION, trips)
+    )
+    expectations = [
+        expect(timeline, 240, Condition.SHADOW_OPEN.value),
+        expect(marks, 240, None),
+        expect(trips, 600, 0, "{}"),
+    ]
+    promtool_test(tmp_path, series, 60, expectations)
 
 
 def test_an_open_circuit_keeps_its_cause_through_a_long_wait(tmp_path):
     def trip_once(second, breaker):
         call(breaker, ok=False, times=8 * (second == 610))
 
-    def failures(error_type, values):
-        name = "circuit_breaker_call_duration_seconds_count"
-        return {"series": f'{name}{labels(error_type)[:-1]}, instance="i0"}}', "values": values}
-
-    def labels(error_type):
-        return f'{{circuit_breaker_outcome="failure", error_type="{error_type}", {CIRCUIT[1:]}'
-
-    def cause(minute, error_type, calls):
-        expr = fill(PROMQL["Open circuits", "E"]["expr"], span=900, step=60)
-        return expect(expr, minute * 60 + 30, calls, labels(error_type))
-
     series = record(trip_once, minutes=25, interval=60, open_for=3600)
-    series += [failures("Earlier", "1 50x24"), failures("Refused", "1x10 9x14")]
-    # Eight calls, which increase() stretches to the ends of its window.
-    promtool_test(tmp_path, series, 60, [cause(12, "Refused", 10), cause(20, "Refused", 9)])
+    since = fill(column(TABLE, "Since"), end=1500, span=900, step=60)
+    since = f"max by (circuit_breaker_cause) ({since})"
+    cause = '{circuit_breaker_cause="ConnectionError"}'
+    promtool_test(tmp_path, series, 60, [expect(since, at, 610_500, cause) for at in (660, 1500)])
 
 
 def test_no_graph_draws_more_than_ten_lines_for_a_hundred_circuits(tmp_path):
@@ -229,11 +322,10 @@ def test_no_graph_draws_more_than_ten_lines_for_a_hundred_circuits(tmp_path):
         for series in one
         for number in range(100)
     ]
-    titles = ["Failure share", "Pressure", "Active calls", "Instances not closed"]
-    titles += ["Share admitted", "Shadow rejections"]
+    titles = ["Failure share", "Pressure", "Active calls", "Share held back", "Shadow rejections"]
     counts = [
         {
-            "expr": f"count({fill(PROMQL[title, 'A']['expr'], span=300, step=60)})",
+            "expr": f"count({fill(PROMQL[title, 'A']['expr'], end=300, span=300, step=60)})",
             "eval_time": "5m",
             "exp_samples": [{"labels": "{}", "value": 10}],
         }
@@ -244,4 +336,6 @@ def test_no_graph_draws_more_than_ten_lines_for_a_hundred_circuits(tmp_path):
 
 def test_the_figures_at_the_top_are_absent_rather_than_zero_without_telemetry(tmp_path):
     exprs = [target["expr"] for target in PROMQL.values() if target["instant"]]
-    promtool_test(tmp_path, [], 60, [expect(fill(e, span=600, step=60), 600, None) for e in exprs])
+    promtool_test(
+        tmp_path, [], 60, [expect(fill(e, end=600, span=600, step=60), 600, None) for e in exprs]
+    )

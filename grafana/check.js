@@ -25,14 +25,23 @@ function claim(label, type, value) {
   return { label, source: `const _: Json<${type}> = ${JSON.stringify(value, null, 1)};` };
 }
 
+/** A collapsed row holds its own panels. */
+function flatten(panels) {
+  return panels.flatMap((panel) => [panel, ...(panel.panels ?? [])]);
+}
+
 function typeClaims({ panels, annotations, ...rest }) {
   const claims = [claim("dashboard", "schema.Dashboard", rest)];
-  for (const panel of panels) {
+  for (const panel of flatten(panels)) {
     const { title, type, options, fieldConfig } = panel;
-    claims.push(claim(title, type === "row" ? "schema.RowPanel" : "schema.Panel", panel));
-    if (type === "row") continue;
+    if (type === "row") {
+      claims.push(claim(title, "schema.RowPanel", { ...panel, panels: [] }));
+      continue;
+    }
+    claims.push(claim(title, "schema.Panel", panel));
     const name = PANEL_SCHEMAS[type];
-    const types = `import("@grafana/schema/dist/esm/raw/composable/${name?.toLowerCase()}` +
+    const types =
+      `import("@grafana/schema/dist/esm/raw/composable/${name?.toLowerCase()}` +
       `/panelcfg/x/${name}PanelCfg_types.gen")`;
     claims.push(claim(title, `${types}.Options`, options ?? {}));
     const custom = fieldConfig?.defaults?.custom;
@@ -68,9 +77,10 @@ function schemaProblems(dashboard) {
 
 function syntaxProblems({ panels }) {
   const problems = [];
-  for (const { title, targets = [] } of panels) {
+  for (const { title, targets = [] } of flatten(panels)) {
     for (const { datasource, expr, query } of targets) {
-      const [parser, text] = { loki: [logql, expr], tempo: [traceql, query] }[datasource.type] ?? [];
+      const [parser, text] =
+        { loki: [logql, expr], tempo: [traceql, query] }[datasource.type] ?? [];
       parser?.parse(text.replace(/\$\{[^}]+\}|\$\w+/g, ".+")).iterate({
         enter(node) {
           if (node.type.isError) problems.push(`${title}: syntax error at ${node.from} of ${text}`);
@@ -83,5 +93,5 @@ function syntaxProblems({ panels }) {
 
 const dashboard = JSON.parse(readFileSync(process.argv[2], "utf8"));
 const problems = [...schemaProblems(dashboard), ...syntaxProblems(dashboard)];
-problems.forEach((problem) => console.error(problem));
+for (const problem of problems) console.error(problem);
 process.exitCode = problems.length ? 1 : 0;
