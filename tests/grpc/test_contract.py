@@ -1,22 +1,34 @@
 """The contract, over every shape and style, sync and asyncio."""
 
+import threading
+from contextlib import asynccontextmanager
+
 import pytest
 
-from tests.contract import Contract
-from tests.grpc.forms import forms
+from tests.grpc.forms import forms, resolved
+from tripwatch import Permit
+from tripwatch.testing import AdapterContract
 
 
 @forms()
-class TestGrpc(Contract):
-    @pytest.fixture
-    def connect(self, form, server, open_channel):
-        def connect(breaker):
-            channel = open_channel(breaker)
+class TestGrpc(AdapterContract):
+    @pytest.fixture(autouse=True)
+    def _fixtures(self, form, server, monkeypatch):
+        self.form, self.server, self.is_read = form, server, threading.Event()
+        resume = Permit.resume
+        monkeypatch.setattr(Permit, "resume", lambda it: (resume(it), self.is_read.set()))
 
-            async def attempt(behaviour, during):
-                server.during = during
-                await form.attempt(channel, behaviour)
+    @asynccontextmanager
+    async def connect(self, breaker):
+        channel = self.form.ours.insecure_channel(self.server.target, breaker)
 
-            return attempt
+        async def attempt(behaviour, during):
+            # The time that passes before a stream is read is not the server's.
+            self.is_read.clear()
+            self.server.during = lambda: (self.form.streams and self.is_read.wait(20), during())
+            await self.form.attempt(channel, behaviour)
 
-        return connect
+        try:
+            yield attempt
+        finally:
+            await resolved(channel.close())

@@ -209,7 +209,7 @@ async def test_a_server_that_ends_while_the_client_writes_is_judged_by_its_true_
 async def test_a_true_status_stuck_behind_unread_messages_does_not_hold_a_place(
     form, open_channel, make_breaker, monkeypatch
 ):
-    monkeypatch.setattr("tripwatch.grpc.aio_calls._LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr("tripwatch.grpc.aio_calls._LONGEST_DELAY", 0.01)
     breaker = make_breaker()
     await form.start(open_channel(breaker), "hurry", requests=itertools.repeat(b"hurry"))
     assert await until(lambda: counts(breaker)) == {"ignored": 1}

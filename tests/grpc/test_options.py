@@ -12,8 +12,8 @@ from tests.contract import MARKER, call_spans
 from tests.grpc.forms import UNARY, forms, reported, resolved
 from tests.support import counts, fail
 from tripwatch import BreakerGroup, CircuitBreaker, CircuitOpenError, ConsecutiveFailures
+from tripwatch.breaker.grpc_statuses import PUSHBACK, STATUS, grpc_retry_after
 from tripwatch.grpc.channels import server_fields, with_backoff_cap
-from tripwatch.grpc.retry_info import PUSHBACK, STATUS, requested_wait
 
 unary = forms(among=UNARY)
 
@@ -165,7 +165,7 @@ async def test_pushback_lengthens_the_wait_and_garbage_is_harmless(
 
 @pytest.mark.parametrize("value", ["nan", "9" * 400, "9" * 5000, b"\xff", None])
 def test_pushback_that_is_no_number_asks_for_no_wait(value):
-    assert requested_wait([(PUSHBACK, value), (STATUS, value)]) == 0
+    assert grpc_retry_after([(PUSHBACK, value), (STATUS, value)]) == 0
 
 
 @pytest.mark.parametrize("module", [tripwatch.grpc, tripwatch.grpc.aio])

@@ -6,13 +6,13 @@ from typing import Any, Unpack
 
 import grpc
 
-from tripwatch.breaker.errors import RejectedError, recast
-from tripwatch.breaker.group import Breakers
+from tripwatch import RejectedError
+from tripwatch.adapter import Breakers, recast
 from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse, timed_out
 from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
 from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError
 from tripwatch.grpc.router import Router, Rules
-from tripwatch.grpc.uploads import watched
+from tripwatch.grpc.uploads import watch_requests
 
 __all__ = ["insecure_channel", "interceptors", "secure_channel"]
 
@@ -23,35 +23,33 @@ def _start_timer(delay: float, action: Callable[[], None]) -> Callable[[], objec
 
 def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
     timer = _start_timer if uploads or streams else None
-    stand_in = ResponseStream if streams else SingleResponse
+    proxy = ResponseStream if streams else SingleResponse
 
     async def intercept(self: "_Base", continuation: Any, details: Any, request: Any) -> Any:
         try:
-            attempt = self._router.admit(details, streams, timer)
+            guarded = self._router.admit(details, streams, timer)
         except RejectedError as error:
-            # Returned, so that outer interceptors see a call that failed, as they expect.
+            # It is returned, since outer interceptors expect a call that failed, not an error.
             return FailedCall(recast(error, CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError))
-        if attempt is None:
+        if guarded is None:
             return await continuation(details, request)
-        scope = attempt.call.enter()
         try:
-            try:
+            with guarded.permit.active():
                 if uploads:
-                    request = watched(request, attempt)
-                    if task := asyncio.current_task():  # An inner interceptor may await the end.
-                        attempt.on_expiry(task.cancel)
-                rpc = await continuation(attempt.details, request)
-            finally:
-                if scope is not None:
-                    attempt.call.leave(scope)
-            call = stand_in(rpc, attempt)
+                    request = watch_requests(request, guarded)
+                    # An inner interceptor may await the response, and then there is no RPC to
+                    # cancel here, only this task.
+                    if task := asyncio.current_task():
+                        guarded.on_idle_timeout(task.cancel)
+                rpc = await continuation(guarded.details, request)
+            call = proxy(rpc, guarded)
             if uploads or streams:
                 call.listen()
-                attempt.on_expiry(call.give_up)
+                guarded.on_idle_timeout(call.time_out)
         except BaseException as error:
-            attempt.raised(error)
-            if attempt.expiry and isinstance(error, asyncio.CancelledError):
-                return timed_out(attempt)
+            guarded.raised(error)
+            if guarded.timeout_details and isinstance(error, asyncio.CancelledError):
+                return timed_out(guarded)
             raise
         return call
 
@@ -63,7 +61,7 @@ class _Base:
         self._router = router
 
 
-# Four classes, because a channel files each interceptor under one shape only.
+# There are four classes, because a channel uses each interceptor for one call shape only.
 class _UnaryUnary(_Base, grpc.aio.UnaryUnaryClientInterceptor):
     intercept_unary_unary = _intercept(uploads=False, streams=False)
 
@@ -86,7 +84,16 @@ def _chain(router: Router, outer: Iterable[Any] | None = None) -> list[grpc.aio.
 
 
 def interceptors(breakers: Breakers, **rules: Unpack[Rules]) -> list[grpc.aio.ClientInterceptor]:
-    """For `grpc.aio.insecure_channel(target, interceptors=interceptors(breaker))`."""
+    """Interceptors that guard a channel of your own.
+
+        grpc.aio.insecure_channel(target, interceptors=interceptors(breaker))
+
+    Prefer `insecure_channel` or `secure_channel`, which also make gRPC reconnect promptly.
+
+    Args:
+        breakers: A `CircuitBreaker`, or a `BreakerGroup` for one circuit for each key.
+        **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
+    """
     return _chain(Router(breakers, rules))
 
 
@@ -98,7 +105,16 @@ def insecure_channel(
     interceptors: Iterable[grpc.aio.ClientInterceptor] | None = None,
     **rules: Unpack[Rules],
 ) -> grpc.aio.Channel:
-    """A guarded channel that reconnects promptly. `interceptors` run before the breaker."""
+    """A guarded `grpc.aio.insecure_channel`, which reconnects promptly after an outage.
+
+    Args:
+        target: The server's address, as for gRPC.
+        breakers: A `CircuitBreaker`, or a `BreakerGroup` for one circuit for each key.
+        options: gRPC's channel options. Any that you give replace ours.
+        compression: As for gRPC.
+        interceptors: Your own, which run before the breaker.
+        **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
+    """
     chain = _chain(Router(breakers, rules, server_fields(target)), interceptors)
     options = with_backoff_cap(options)
     return grpc.aio.insecure_channel(target, options, compression, interceptors=chain)
@@ -113,7 +129,7 @@ def secure_channel(
     interceptors: Iterable[grpc.aio.ClientInterceptor] | None = None,
     **rules: Unpack[Rules],
 ) -> grpc.aio.Channel:
-    """As `insecure_channel`, with credentials."""
+    """As `insecure_channel`, with gRPC's `credentials`, such as for TLS."""
     chain = _chain(Router(breakers, rules, server_fields(target)), interceptors)
     options = with_backoff_cap(options)
     return grpc.aio.secure_channel(target, credentials, options, compression, interceptors=chain)

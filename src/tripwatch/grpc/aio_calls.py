@@ -8,51 +8,51 @@ from typing import Any, NoReturn, Self
 import grpc
 from grpc import aio
 
-from tripwatch.grpc.attempt import Attempt
+from tripwatch.grpc.guarded_call import GuardedCall
 
 _OK = grpc.StatusCode.OK
-# What gRPC says when the server finishes while the client still writes. The true status replaces
-# it with no callback, and only once all messages are read, so we look again for a few seconds.
+# gRPC reports this when the server finishes while the client still writes. The true status
+# replaces it once all messages are read, with no callback, so we poll for a few seconds.
 _WRITE_FAILED = "Internal error from Core"
-_LONGEST_PAUSE = 3.0
+_LONGEST_DELAY = 3.0
 
-_judges: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
+_tasks: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
 
-def _judge_finished(attempt: Attempt, rpc: Any, pause: float = 0.001) -> None:
+def _judge_finished(guarded: GuardedCall, rpc: Any, delay: float = 0.001) -> None:
     try:
         if type(rpc) is FailedCall:
-            attempt.raised(rpc.error)
-        elif (code := _now(rpc.code())) is not _OK:
-            details = _now(rpc.details())
+            guarded.raised(rpc.error)
+        elif (code := _run_now(rpc.code())) is not _OK:
+            details = _run_now(rpc.details())
             if code is not grpc.StatusCode.INTERNAL or details != _WRITE_FAILED:
-                metadata = _now(rpc.initial_metadata()), _now(rpc.trailing_metadata())
-                attempt.raised(aio.AioRpcError(code, *metadata, details))
-            elif pause > _LONGEST_PAUSE:
-                attempt.ignore()
+                metadata = _run_now(rpc.initial_metadata()), _run_now(rpc.trailing_metadata())
+                guarded.raised(aio.AioRpcError(code, *metadata, details))
+            elif delay > _LONGEST_DELAY:
+                guarded.ignore()
             else:
-                again = partial(_judge_finished, attempt, rpc, 2 * pause)
-                asyncio.get_running_loop().call_later(pause, again)
-        elif not attempt.judges_response:
-            attempt.returned(None)
+                again = partial(_judge_finished, guarded, rpc, 2 * delay)
+                asyncio.get_running_loop().call_later(delay, again)
+        elif guarded.streams or not guarded.permit.judges_results:
+            guarded.returned(None)
         else:
-            judge = asyncio.create_task(_judge_response(attempt, rpc))
-            _judges.add(judge)
-            judge.add_done_callback(_judges.discard)
-    except Exception as fault:  # Let out, it would replace the caller's result.
-        attempt.call.engine.emitter.fault("reading a gRPC status", fault)
-        attempt.raised(fault)
+            judge = asyncio.create_task(_judge_response(guarded, rpc))
+            _tasks.add(judge)
+            judge.add_done_callback(_tasks.discard)
+    except Exception as fault:  # If raised, it would replace the caller's result.
+        guarded.permit.report_fault("reading a gRPC status", fault)
+        guarded.raised(fault)
 
 
-async def _judge_response(attempt: Attempt, rpc: Any) -> None:
+async def _judge_response(guarded: GuardedCall, rpc: Any) -> None:
     try:
-        attempt.returned(await rpc)
+        guarded.returned(await rpc)
     except BaseException as error:
-        attempt.raised(error)
+        guarded.raised(error)
 
 
-def _now(getter: Coroutine[Any, Any, Any]) -> Any:
-    """A finished call's getters never suspend, so it is counted before its caller goes on."""
+def _run_now(getter: Coroutine[Any, Any, Any]) -> Any:
+    """Run a finished call's getter now, so that it is counted before its caller goes on."""
     try:
         getter.send(None)
     except StopIteration as stop:
@@ -61,38 +61,41 @@ def _now(getter: Coroutine[Any, Any, Any]) -> Any:
     raise RuntimeError("a finished gRPC call did not have its status ready")
 
 
-def timed_out(attempt: Attempt) -> "FailedCall":
+def timed_out(guarded: GuardedCall) -> "FailedCall":
     code = grpc.StatusCode.DEADLINE_EXCEEDED
-    return FailedCall(aio.AioRpcError(code, aio.Metadata(), aio.Metadata(), attempt.expiry))
+    return FailedCall(
+        aio.AioRpcError(code, aio.Metadata(), aio.Metadata(), guarded.timeout_details)
+    )
 
 
-class _StandIn:
-    """Passes everything on, and sees to it that the call's end is heard."""
+class _Proxy:
+    """Forwards everything to gRPC's call, and makes sure that its end is recorded."""
 
-    _heard = False
+    _is_listening = False
 
-    def __init__(self, rpc: Any, attempt: Attempt) -> None:
-        self._stand_for(rpc)
-        self._attempt = attempt
+    def __init__(self, rpc: Any, guarded: GuardedCall) -> None:
+        self._forward_to(rpc)
+        self._guarded = guarded
         if interceptors := asyncio.current_task():
-            interceptors.add_done_callback(self._handed_over)
+            interceptors.add_done_callback(self._interceptors_done)
 
-    def _stand_for(self, rpc: Any) -> None:
+    def _forward_to(self, rpc: Any) -> None:
         self._rpc = rpc
-        # The channel uses these on every call, which must not set off `listen`.
+        # The channel uses these on every call. Through `__getattr__` they would call `listen`.
         self.done, self.cancel, self.add_done_callback = rpc.done, rpc.cancel, rpc.add_done_callback
 
-    def _handed_over(self, interceptors: asyncio.Task[Any]) -> None:
+    def _interceptors_done(self, interceptors: asyncio.Task[Any]) -> None:
         # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's
         # timeout cancels that wait and would leave the RPC running with nobody to end it.
         if interceptors.cancelled():
             self._rpc.cancel()
-        if not self._heard:
+        if not self._is_listening:
             self.listen()
 
     def listen(self) -> None:
-        self._heard = True
-        judge = partial(_judge_finished, self._attempt)
+        """Have a callback record the call's end."""
+        self._is_listening = True
+        judge = partial(_judge_finished, self._guarded)
         if self._rpc.done():
             judge(self._rpc)
         else:
@@ -100,51 +103,51 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> Any:
         rpc = object.__getattribute__(self, "_rpc")
-        if not self._heard:
+        if not self._is_listening:
             self.listen()
         return getattr(rpc, name)
 
     async def code(self) -> Any:
         await self.__getattr__("code")()
-        return await self._rpc.code()  # `give_up` may have ended the wait.
+        return await self._rpc.code()  # `time_out` may have ended the wait.
 
-    def give_up(self) -> None:
+    def time_out(self) -> None:
         if not (rpc := self._rpc).done():
-            self._attempt.cancelled()
-            self._stand_for(timed_out(self._attempt))
+            self._guarded.cancelled()
+            self._forward_to(timed_out(self._guarded))
             rpc.cancel()
 
     def _interrupted(self, rpc: Any, error: BaseException) -> None:
-        """A wait on `rpc` raised. If that was `give_up`'s doing, raise the timeout instead."""
+        """Handle an error from a wait on `rpc`. If `time_out` caused it, raise the timeout."""
         if self._rpc is not rpc and isinstance(error, asyncio.CancelledError):
             task = asyncio.current_task()
             if not (task and task.cancelling()):
                 raise self._rpc.error from None
         # A call that could not be sent, say for bad metadata, never gets a status or calls back.
         elif isinstance(error, Exception) and not isinstance(error, grpc.RpcError):
-            self._attempt.raised(error)
+            self._guarded.raised(error)
 
 
 @aio.UnaryUnaryCall.register
 @aio.StreamUnaryCall.register
-class SingleResponse(_StandIn):
-    """Most are awaited at once, and hearing the end that way is cheaper than a callback."""
+class SingleResponse(_Proxy):
+    """Most such calls are awaited at once, and recording the end there saves a callback."""
 
     def __await__(self) -> Generator[Any, None, Any]:
-        rpc, is_listener, self._heard = self._rpc, not self._heard, True
+        rpc, is_listener, self._is_listening = self._rpc, not self._is_listening, True
         try:
             response = yield from rpc.__await__()
         except BaseException as error:
             if is_listener:
-                self._attempt.raised(error)
+                self._guarded.raised(error)
             self._interrupted(rpc, error)
             raise
         if is_listener:
-            self._attempt.returned(response)
+            self._guarded.returned(response)
         return response
 
 
-class ResponseStream(_StandIn):
+class ResponseStream(_Proxy):
     """Watches for the first message."""
 
     _messages: AsyncIterator[Any]
@@ -169,16 +172,17 @@ class ResponseStream(_StandIn):
 
     async def _first(self, reading: Awaitable[Any]) -> Any:
         rpc, self._unread = self._rpc, False
-        self._attempt.wait_for_server()
+        self._guarded.resume()
         try:
             message = await reading
         except BaseException as error:
             self._interrupted(rpc, error)
             raise
-        if self._rpc is not rpc:  # It came as we gave up, and the next read would look cancelled.
+        # If the message arrived just as we timed out, the next read would look cancelled.
+        if self._rpc is not rpc:
             raise self._rpc.error
         if message is not aio.EOF:
-            self._attempt.delivered()
+            self._guarded.first_message()
         return message
 
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from tripwatch.core import checks
-from tripwatch.telemetry.config import Fields
+from tripwatch.adapter import Fields, printable
 
 ChannelOptions: TypeAlias = Sequence[tuple[str, Any]]
 
@@ -22,10 +21,11 @@ def with_backoff_cap(options: ChannelOptions | None) -> ChannelOptions:
 
 
 def server_fields(target: str) -> Fields:
+    """The span attributes that name a target's address and port."""
     if not isinstance(target, str):
         raise TypeError(f"target is a {type(target).__name__}; give one such as 'localhost:50051'")
     match = _HOST_AND_PORT.fullmatch(target)
-    address = checks.printable(match["ipv6"] or match["host"] if match else target)
+    address = printable(match["ipv6"] or match["host"] if match else target)
     if match and match["port"]:
         return {"server.address": address, "server.port": int(match["port"])}
     return {"server.address": address}

@@ -1,15 +1,17 @@
-"""The errors that we give in gRPC's name. Each can stand wherever one of gRPC's own would."""
+"""Our rejections and timeouts, as errors that work wherever gRPC's own do."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Self
 
 import grpc
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
 
-from tripwatch.breaker.errors import CircuitOpenError, ConcurrencyLimitError
-from tripwatch.grpc.retry_info import status_trailer
+from tripwatch import CircuitOpenError, ConcurrencyLimitError
 
 
 class _Trailer(NamedTuple):
@@ -18,7 +20,7 @@ class _Trailer(NamedTuple):
 
 
 class _LocalStatus(grpc.RpcError):
-    """Worked out when asked for, so that a rejection is cheap and pickles as its base does."""
+    """Its parts are made on demand, so that a rejection is cheap and has no more to pickle."""
 
     _status: StatusCode
     retry_after: float | None = None
@@ -36,7 +38,13 @@ class _LocalStatus(grpc.RpcError):
         return ()
 
     def trailing_metadata(self) -> Any:
-        return (_Trailer(*status_trailer(self._status, str(self), self.retry_after)),)
+        # `rpc_status.from_call` raises unless the code and the message are the call's own.
+        status = Status(code=self._status.value[0], message=str(self))
+        if self.retry_after is not None:
+            info = RetryInfo()
+            info.retry_delay.FromTimedelta(timedelta(seconds=self.retry_after))
+            status.details.add().Pack(info)
+        return (_Trailer("grpc-status-details-bin", status.SerializeToString()),)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._status.name}: {self}>"
@@ -89,20 +97,30 @@ class _AioStatus(_LocalStatus, AioRpcError):
 
 
 class CircuitOpenRpcError(CircuitOpenError, FailedCall):
+    """A `CircuitOpenError` that is also a `grpc.RpcError` with the status UNAVAILABLE."""
+
     _status = StatusCode.UNAVAILABLE
 
 
 class ConcurrencyLimitRpcError(ConcurrencyLimitError, FailedCall):
+    """A `ConcurrencyLimitError` that is also a `grpc.RpcError` with RESOURCE_EXHAUSTED."""
+
     _status = StatusCode.RESOURCE_EXHAUSTED
 
 
 class TimeoutRpcError(FailedCall):
+    """The DEADLINE_EXCEEDED of a stream or upload that the breaker's `timeout` ended."""
+
     _status = StatusCode.DEADLINE_EXCEEDED
 
 
 class CircuitOpenAioRpcError(CircuitOpenError, _AioStatus):
+    """A `CircuitOpenError` that is also an `AioRpcError` with the status UNAVAILABLE."""
+
     _status = StatusCode.UNAVAILABLE
 
 
 class ConcurrencyLimitAioRpcError(ConcurrencyLimitError, _AioStatus):
+    """A `ConcurrencyLimitError` that is also an `AioRpcError` with RESOURCE_EXHAUSTED."""
+
     _status = StatusCode.RESOURCE_EXHAUSTED

@@ -22,7 +22,7 @@ class InnerChannel:
         """Under an interceptor gRPC builds the method anew for each call, at 5% of its cost."""
         try:
             return self._unary_unary(*args, **kwargs)
-        except TypeError:  # A serialiser that cannot be hashed.
+        except TypeError:  # The serialiser cannot be hashed.
             return self._channel.unary_unary(*args, **kwargs)
 
     def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
@@ -30,12 +30,12 @@ class InnerChannel:
         method = self._channel.stream_unary(*args, **kwargs)
 
         def with_call(requests: Any, **options: Any) -> Any:
-            if not isinstance(requests, Requests) or requests.attempt.patience is None:
+            if not isinstance(requests, Requests) or requests.guarded.idle_timeout is None:
                 return method.with_call(requests, **options)
-            call = PendingCall(method.future(requests, **options), requests.attempt)
+            call = PendingCall(method.future(requests, **options), requests.guarded)
             try:
                 return call.result(), call
             finally:
-                call.cancel()  # In case the wait was interrupted.
+                call.cancel()  # The wait may have been interrupted, as by Ctrl-C.
 
         return SimpleNamespace(with_call=with_call, future=method.future)

@@ -6,10 +6,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import grpc
 
-from tripwatch.breaker.group import BreakerGroup, Breakers, check_breakers
-from tripwatch.core import checks
-from tripwatch.grpc.attempt import Attempt, StartTimer, copy_details
-from tripwatch.telemetry.config import Fields
+from tripwatch import BreakerGroup
+from tripwatch.adapter import (
+    Breakers,
+    Fields,
+    check_breakers,
+    check_function,
+    known_options,
+    printable,
+)
+from tripwatch.grpc.guarded_call import GuardedCall, StartTimer, copy_details
 
 DEFAULT_BYPASS = frozenset(
     {
@@ -23,12 +29,20 @@ Key: TypeAlias = Literal["service", "method"] | Callable[[grpc.aio.ClientCallDet
 
 
 class Rules(TypedDict, total=False):
+    """The keyword options that the channels and `interceptors` take.
+
+    Attributes:
+        key: What picks a group's member: "service" (the default), "method", or a function of the
+            call's details (`method`, `metadata` and `timeout`).
+        failure_codes: The `grpc.StatusCode`s that are failures, in place of the breaker's
+            `failure_on`. DEADLINE_EXCEEDED is always a timeout.
+        bypass: Services (`shop.Stock`) and methods (`shop.Stock/Watch`) that are neither guarded
+            nor counted. The default is `DEFAULT_BYPASS`: health checks and reflection.
+    """
+
     key: Key
-    """What picks a group's member."""
     failure_codes: Iterable[grpc.StatusCode]
-    """The statuses that are failures, in place of the breaker's `failure_on`."""
     bypass: Iterable[str]
-    """Services (`shop.Stock`) and methods (`shop.Stock/Watch`) that are left unguarded."""
 
 
 class Route(NamedTuple):
@@ -41,11 +55,7 @@ class Route(NamedTuple):
 class Router:
     def __init__(self, breakers: Breakers, rules: Rules, server: Fields | None = None) -> None:
         check_breakers(breakers)
-        for option in rules.keys() - Rules.__annotations__.keys():
-            raise TypeError(
-                f"there is no option {option!r}; give any of {', '.join(Rules.__annotations__)}, "
-                "and set a breaker's own options on the breaker"
-            )
+        known_options(rules, Rules.__annotations__)
         is_group = isinstance(breakers, BreakerGroup)
         if "key" in rules and not is_group:
             raise ValueError("key picks a member of a group; give a BreakerGroup, or leave key out")
@@ -57,8 +67,10 @@ class Router:
         unguarded = {name.strip("/") for name in bypass}
         self._route = lru_cache(maxsize=1024)(partial(_route, unguarded, server or {}))
 
-    def admit(self, details: Any, streams: bool, start_timer: StartTimer | None) -> Attempt | None:
-        """An attempt, None for a call left unguarded, or a `RejectedError`.
+    def admit(
+        self, details: Any, streams: bool, start_timer: StartTimer | None
+    ) -> GuardedCall | None:
+        """A guarded call, None for a call left unguarded, or a `RejectedError`.
 
         Without `start_timer`, the breaker's timeout becomes the call's deadline.
         """
@@ -72,23 +84,23 @@ class Router:
         else:
             breaker = self._breakers[self._key(copy_details(details, route.path, details.timeout))]
         codes = self._failure_codes
-        return Attempt(breaker, route.attributes, details, streams, codes, start_timer)
+        return GuardedCall(breaker, route.attributes, details, streams, codes, start_timer)
 
 
 def _route(unguarded: set[str], server: Fields, path: str | bytes) -> Route | None:
-    if isinstance(path, bytes):  # As it is in asyncio.
+    if isinstance(path, bytes):  # It is bytes in asyncio, and str in sync gRPC.
         path = path.decode(errors="replace")
     method = path.lstrip("/")
     service = method.rpartition("/")[0] or method
     if service in unguarded or method in unguarded:
         return None
-    attributes = {"rpc.system.name": "grpc", "rpc.method": checks.printable(method), **server}
+    attributes = {"rpc.system.name": "grpc", "rpc.method": printable(method), **server}
     return Route(path, service, method, attributes)
 
 
 def _check_key(key: Key) -> Key:
     if not isinstance(key, str):
-        checks.function("key", key)
+        check_function("key", key)
     elif key not in ("service", "method"):
         raise ValueError(f"key={key!r} is not known; give 'service', 'method' or a function")
     return key

@@ -6,44 +6,40 @@ from typing import Any, Unpack
 
 import grpc
 
-from tripwatch.breaker.errors import RejectedError, recast
-from tripwatch.breaker.group import Breakers
+from tripwatch import RejectedError
+from tripwatch.adapter import Breakers, recast
 from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
 from tripwatch.grpc.errors import CircuitOpenRpcError, ConcurrencyLimitRpcError
 from tripwatch.grpc.inner_channel import InnerChannel
 from tripwatch.grpc.router import Router, Rules
 from tripwatch.grpc.sync_calls import LazyStream, PendingCall, judge_finished
 from tripwatch.grpc.timers import start_timer
-from tripwatch.grpc.uploads import watched
+from tripwatch.grpc.uploads import watch_requests
 
 
 def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
     def intercept(self: "Interceptor", continuation: Any, details: Any, request: Any) -> Any:
         timer = start_timer if streams or (uploads and self._cancels_uploads) else None
         try:
-            attempt = self._router.admit(details, streams, timer)
+            guarded = self._router.admit(details, streams, timer)
         except RejectedError as error:
-            # Returned, since gRPC would turn a raised one into INTERNAL on a future or stream.
+            # It is returned, since on a future or stream gRPC turns a raised one into INTERNAL.
             return recast(error, CircuitOpenRpcError, ConcurrencyLimitRpcError)
-        if attempt is None:
+        if guarded is None:
             return continuation(details, request)
-        scope = attempt.call.enter()
         try:
-            try:
-                request = watched(request, attempt) if uploads else request
-                rpc = continuation(attempt.details, request)
+            with guarded.permit.active():
+                request = watch_requests(request, guarded) if uploads else request
+                rpc = continuation(guarded.details, request)
                 if streams and not hasattr(rpc, "add_done_callback"):
-                    return LazyStream(rpc, attempt, copy_context())
-            finally:
-                if scope is not None:
-                    attempt.call.leave(scope)
+                    return LazyStream(rpc, guarded, copy_context())
             if isinstance(rpc, grpc.RpcError) and not isinstance(rpc, grpc.Future):
-                raise rpc  # An inner interceptor's own error, which gRPC hands over as a result.
+                raise rpc  # gRPC returns an inner interceptor's own error as if it were a call.
             if streams or not rpc.done():
-                return PendingCall(rpc, attempt)
-            judge_finished(attempt, rpc)
+                return PendingCall(rpc, guarded)
+            judge_finished(guarded, rpc)
         except BaseException as error:
-            attempt.raised(error)
+            guarded.raised(error)
             raise
         return rpc
 
@@ -56,6 +52,8 @@ class Interceptor(
     grpc.StreamUnaryClientInterceptor,
     grpc.StreamStreamClientInterceptor,
 ):
+    """Guards sync calls of every shape. `interceptors` makes it."""
+
     def __init__(self, router: Router, *, cancels_uploads: bool = False) -> None:
         self._router, self._cancels_uploads = router, cancels_uploads
 
@@ -72,7 +70,16 @@ def _guard(channel: grpc.Channel, router: Router, outer: Iterable[Any] | None) -
 
 
 def interceptors(breakers: Breakers, **rules: Unpack[Rules]) -> list[Interceptor]:
-    """For `grpc.intercept_channel(channel, *interceptors(breaker))`."""
+    """Interceptors that guard a channel of your own.
+
+        grpc.intercept_channel(channel, *interceptors(breaker))
+
+    Prefer `insecure_channel` or `secure_channel`, which also make gRPC reconnect promptly.
+
+    Args:
+        breakers: A `CircuitBreaker`, or a `BreakerGroup` for one circuit for each key.
+        **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
+    """
     return [Interceptor(Router(breakers, rules))]
 
 
@@ -84,7 +91,16 @@ def insecure_channel(
     interceptors: Iterable[Any] | None = None,
     **rules: Unpack[Rules],
 ) -> grpc.Channel:
-    """A guarded channel that reconnects promptly. `interceptors` run before the breaker."""
+    """A guarded `grpc.insecure_channel`, which reconnects promptly after an outage.
+
+    Args:
+        target: The server's address, as for gRPC.
+        breakers: A `CircuitBreaker`, or a `BreakerGroup` for one circuit for each key.
+        options: gRPC's channel options. Any that you give replace ours.
+        compression: As for gRPC.
+        interceptors: Your own, which run before the breaker.
+        **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
+    """
     router = Router(breakers, rules, server_fields(target))
     channel = grpc.insecure_channel(target, with_backoff_cap(options), compression)
     return _guard(channel, router, interceptors)
@@ -99,7 +115,7 @@ def secure_channel(
     interceptors: Iterable[Any] | None = None,
     **rules: Unpack[Rules],
 ) -> grpc.Channel:
-    """As `insecure_channel`, with credentials."""
+    """As `insecure_channel`, with gRPC's `credentials`, such as for TLS."""
     router = Router(breakers, rules, server_fields(target))
     channel = grpc.secure_channel(target, credentials, with_backoff_cap(options), compression)
     return _guard(channel, router, interceptors)

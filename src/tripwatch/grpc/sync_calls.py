@@ -1,4 +1,4 @@
-"""Stand-ins for sync futures and response streams, which end after the interceptor returns."""
+"""Proxies for sync futures and response streams, which end after the interceptor returns."""
 
 import threading
 import weakref
@@ -7,30 +7,31 @@ from concurrent import futures
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from os import getpid
 from typing import Any, Self
 
 import grpc
 
-from tripwatch._gc import is_finalising, run_outside_gc
-from tripwatch.grpc.attempt import Attempt
+from tripwatch.adapter import run_outside_gc
 from tripwatch.grpc.errors import TimeoutRpcError
+from tripwatch.grpc.guarded_call import GuardedCall
 
 
-def judge_finished(attempt: Attempt, rpc: Any) -> None:
+def judge_finished(guarded: GuardedCall, rpc: Any) -> None:
     try:
         error = rpc.exception()
     except grpc.FutureCancelledError:
-        return attempt.cancelled()
+        return guarded.cancelled()
     if error is not None:
-        return attempt.raised(error)
-    return attempt.returned(rpc.result() if attempt.judges_response else None)
+        return guarded.raised(error)
+    return guarded.returned(None if guarded.streams else rpc.result())
 
 
-class _StandIn:
-    """Passes everything on, and watches for the first message and the last."""
+class _Proxy:
+    """Forwards everything to gRPC's call, and watches for the first message and the last."""
 
     _rpc: Any
-    _attempt: Attempt
+    _guarded: GuardedCall
     _read: Callable[[], Any]
     _unread = True
 
@@ -53,10 +54,10 @@ class _StandIn:
         try:
             return self._read_first() if self._unread else self._read()
         except StopIteration:
-            self._attempt.returned(None)
+            self._guarded.returned(None)
             raise
         except BaseException as error:
-            self._attempt.raised(error)
+            self._guarded.raised(error)
             if isinstance(timeout := self._current(), TimeoutRpcError):
                 raise timeout from None
             raise
@@ -65,9 +66,9 @@ class _StandIn:
 
     def _read_first(self) -> Any:
         self._unread = False
-        self._attempt.wait_for_server()
+        self._guarded.resume()
         message = self._read_interruptibly()
-        self._attempt.delivered()
+        self._guarded.first_message()
         return message
 
     def _read_interruptibly(self) -> Any:
@@ -76,18 +77,19 @@ class _StandIn:
 
 @grpc.Call.register
 @grpc.Future.register
-class PendingCall(_StandIn, grpc.RpcError):
+class PendingCall(_Proxy, grpc.RpcError):
     """Our callback keeps gRPC's object alive, so this one takes over cancelling when dropped."""
 
-    def __init__(self, rpc: Any, attempt: Attempt) -> None:
-        self._rpc, self._attempt, self._read = rpc, attempt, partial(next, rpc)
-        rpc.add_done_callback(partial(judge_finished, attempt))
-        attempt.on_expiry(rpc.cancel)
+    def __init__(self, rpc: Any, guarded: GuardedCall) -> None:
+        self._rpc, self._guarded, self._read = rpc, guarded, partial(next, rpc)
+        self._process = getpid()
+        rpc.add_done_callback(partial(judge_finished, guarded))
+        guarded.on_idle_timeout(rpc.cancel)
 
     def _current(self) -> Any:
-        if self._attempt.expiry and self._rpc.cancelled():
-            self._attempt.cancelled()
-            self._rpc = TimeoutRpcError(self._attempt.expiry)
+        if self._guarded.timeout_details and self._rpc.cancelled():
+            self._guarded.cancelled()
+            self._rpc = TimeoutRpcError(self._guarded.timeout_details)
         return self._rpc
 
     def _wait(self, name: str, *args: Any) -> Any:
@@ -99,8 +101,8 @@ class PendingCall(_StandIn, grpc.RpcError):
                 raise
         finally:
             # Callbacks run after waiters wake, and the caller's next call must see this counted.
-            if self._attempt.is_unsettled and rpc.done():
-                judge_finished(self._attempt, rpc)
+            if not self._guarded.permit.settled and rpc.done():
+                judge_finished(self._guarded, rpc)
         return answer if self._current() is rpc else getattr(self._rpc, name)(*args)
 
     def result(self, timeout: float | None = None) -> Any:
@@ -122,43 +124,44 @@ class PendingCall(_StandIn, grpc.RpcError):
         self._rpc.add_done_callback(lambda _: fn(self))
 
     def __del__(self) -> None:
-        # A call that ended otherwise is left to its callback: no user's classifier may run here.
-        if self._attempt.is_ours and self._rpc.cancel():
-            self._attempt.cancelled()
+        # In a forked child, touching the parent's call can crash gRPC. A call that has already
+        # ended is left to its callback, since the user's `failure_on` must not run in a finaliser.
+        if self._process == getpid() and self._rpc.cancel():
+            self._guarded.cancelled()
 
 
-class LazyStream(_StandIn):
-    """A plain iterator that an inner interceptor gave, as OpenTelemetry's does.
+class LazyStream(_Proxy):
+    """A plain iterator that an inner interceptor returns for a stream, as OpenTelemetry's does.
 
-    It runs in a context of its own, under the call's span, since it makes its own span current
-    and keeps it so between messages.
+    Such an iterator keeps its own span current between messages. So that the span does not leak
+    into the caller's code, it is read in a separate context.
     """
 
-    def __init__(self, rpc: Any, attempt: Attempt, context: Context) -> None:
-        self._rpc, self._attempt, self._read = rpc, attempt, partial(context.run, next, iter(rpc))
+    def __init__(self, rpc: Any, guarded: GuardedCall, context: Context) -> None:
+        self._rpc, self._guarded, self._read = rpc, guarded, partial(context.run, next, iter(rpc))
         # Unlike `__del__`, this keeps the collector from closing the iterator in another context.
-        self._finalise = weakref.finalize(self, _close, rpc, attempt, context)
+        self._finalise = weakref.finalize(self, _abandon, rpc, guarded, context, getpid())
 
     def close(self) -> None:
         self._finalise()
 
     def _read_interruptibly(self) -> Any:
-        if self._attempt.patience is None:
+        if self._guarded.idle_timeout is None:
             return self._read()
-        # There is nothing to cancel, so the read is left to a thread.
+        # A plain iterator cannot be cancelled, so another thread does the read.
         first: futures.Future[Any] = futures.Future()
         threading.Thread(
-            target=self._fulfil, args=(first, self._read), name="tripwatch-read", daemon=True
+            target=self._read_into, args=(first, self._read), name="tripwatch-read", daemon=True
         ).start()
-        self._attempt.on_expiry(first.cancel)
+        self._guarded.on_idle_timeout(first.cancel)
         with suppress(futures.CancelledError):
             return first.result()
-        self._attempt.cancelled()
-        self._rpc = TimeoutRpcError(self._attempt.expiry)
+        self._guarded.cancelled()
+        self._rpc = TimeoutRpcError(self._guarded.timeout_details)
         self._read = self._rpc.result
         raise self._rpc
 
-    def _fulfil(self, first: "futures.Future[Any]", read: Callable[[], Any]) -> None:
+    def _read_into(self, first: "futures.Future[Any]", read: Callable[[], Any]) -> None:
         try:
             try:
                 message = read()
@@ -170,14 +173,15 @@ class LazyStream(_StandIn):
             self.close()
 
 
-def _close(stream: Any, attempt: Attempt, context: Context) -> None:
-    if not attempt.is_ours:
-        return
-    attempt.cancelled()
-    if is_finalising():  # Closing ends a span, under locks that the interrupted code may hold.
-        run_outside_gc(_close, stream, attempt, context)
-    elif hasattr(stream, "close"):
-        try:
-            context.run(stream.close)
-        except Exception as fault:
-            attempt.call.engine.emitter.fault("closing a gRPC stream", fault)
+def _abandon(stream: Any, guarded: GuardedCall, context: Context, process: int) -> None:
+    if process == getpid():  # In a forked child, touching the parent's call can crash gRPC.
+        guarded.cancelled()
+        if hasattr(stream, "close"):
+            run_outside_gc(_close, stream, guarded, context)  # Closing it ends a span.
+
+
+def _close(stream: Any, guarded: GuardedCall, context: Context) -> None:
+    try:
+        context.run(stream.close)
+    except Exception as fault:
+        guarded.permit.report_fault("closing a gRPC stream", fault)

@@ -6,18 +6,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from tripwatch._fork import reset_after_fork
+from tripwatch.adapter import PerProcess
 
 
 class Timers:
     def __init__(self) -> None:
-        self.after_fork()
-        reset_after_fork(self)
-
-    def after_fork(self) -> None:
         self._changed = threading.Condition()
         self._due: dict[Callable[[], None], float] = {}
-        self._wakes_at = math.inf  # Never, when there is no thread.
+        self._wakes_at = math.inf  # It is infinite while there is no thread.
 
     def start(self, delay: float, action: Callable[[], None]) -> Callable[[], object]:
         """Returns what stops the timer. That takes no lock, so a finaliser may call it."""
@@ -38,16 +34,20 @@ class Timers:
     def _fire_or_wait(self) -> bool:
         with self._changed:
             now = time.monotonic()
-            ripe = [action for action, due in self._due.copy().items() if due <= now]
-            if not ripe:
+            overdue = [action for action, due in self._due.copy().items() if due <= now]
+            if not overdue:
                 self._wakes_at = min(self._due.copy().values(), default=math.inf)
                 if self._wakes_at == math.inf:
                     return False
                 self._changed.wait(min(self._wakes_at - now, threading.TIMEOUT_MAX))
-        for action in ripe:
+        for action in overdue:
             if self._due.pop(action, None) is not None:
                 action()
         return True
 
 
-start_timer = Timers().start
+_timers = PerProcess(Timers)
+
+
+def start_timer(delay: float, action: Callable[[], None]) -> Callable[[], object]:
+    return _timers.value.start(delay, action)
