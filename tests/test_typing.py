@@ -23,6 +23,12 @@ async def events() -> AsyncIterator[str]: yield ""
 class Client:
     @breaker
     def get(self, key: int) -> str: return ""
+    @staticmethod
+    @breaker
+    def parse(text: str) -> int: return 1
+    @classmethod
+    @breaker
+    def make(cls, key: int) -> int: return 1
 
 async def main() -> None:
     assert_type(price("a", cents=True), int)
@@ -35,6 +41,10 @@ async def main() -> None:
     assert_type(BreakerGroup("g", probes=1)["key"].state, State)
     async with breaker.guard() as permit:
         assert_type(permit, Permit)
+    assert_type(price.circuit_breaker, CircuitBreaker)
+    assert_type(breaker.snapshot().calls["failure"], int)
+    assert_type(breaker.snapshot().calls[tripwatch.Outcome.FAILURE], int)
+    assert_type((Client.parse("a"), Client().parse("a"), Client.make(1)), tuple[int, int, int])
     price(1)  # type: ignore[arg-type]
     breaker.call(price, "a", dollars=True)  # type: ignore[call-arg]
     await breaker.acall(stock, 1)  # type: ignore[arg-type]

@@ -1,11 +1,12 @@
 import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from tests.support import fail
-from tripwatch import BreakerGroup, ConsecutiveFailures
+from tripwatch import BreakerGroup, ConsecutiveFailures, RejectedError
 
 
 @pytest.fixture
@@ -89,3 +90,33 @@ def test_departed_hosts_do_not_crowd_out_live_ones(make_group, clock):
     clock.advance(301)
     group["a"], group["b"]
     assert set(group) == {"forced", "a", "b"}
+
+
+def test_a_dead_host_among_more_hosts_than_fit_is_cut_off(clock):
+    group, sent = BreakerGroup("hosts", clock=clock, open_for=600), 0
+    for _ in range(30):
+        for host in range(257):
+            clock.advance(0.01)
+            with suppress(RejectedError):
+                permit = group[host].admit()
+                sent += host == 100
+                permit.fail() if host == 100 else permit.succeed()
+    assert (sent, group[100].state, len(group)) == (8, "open", 256)
+
+
+def test_reconfiguring_covers_present_and_later_members_or_none(make_group):
+    group = make_group(probes=3)
+    present = group["present"]
+    present.reconfigure(slow_after=5, max_concurrent=7)
+    group.reconfigure(shadow=True, timeout=2)
+    with pytest.raises(ValueError, match="probes=0"):
+        group.reconfigure(shadow=False, probes=0)
+    with pytest.raises(TypeError, match="fixed at construction"):
+        group.reconfigure(store=None)
+    for member in (present, group["later"]):
+        settings = member._engine.settings
+        assert (settings.shadow, settings.timeout, settings.probes) == (True, 2, 3)
+    assert present._engine.settings.max_concurrent == 7
+    present.reconfigure(shadow=False)
+    group.reconfigure(shadow=True)
+    assert present.snapshot().mode == "shadow"

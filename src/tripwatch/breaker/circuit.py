@@ -1,16 +1,19 @@
 """`CircuitBreaker`, which users hold. The work is done by its `Engine`."""
 
+import copyreg
+import inspect
 import time
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, ParamSpec, TypeVar, Unpack, cast
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from tripwatch.breaker.call import admit
 from tripwatch.breaker.classify import ErrorFilter, is_failure_by_default
 from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.functions import arun, decorate, run
 from tripwatch.breaker.permit import Guard, Permit
+from tripwatch.breaker.pickling import Picklable, live
 from tripwatch.breaker.readings import INSTRUMENTS
 from tripwatch.breaker.settings import (
     CHECKS,
@@ -20,6 +23,7 @@ from tripwatch.breaker.settings import (
     check_settings,
 )
 from tripwatch.breaker.sharing import SharedCircuit, Store, on_new_circuit
+from tripwatch.breaker.signatures import Guarded, Method
 from tripwatch.breaker.timeouts import refuse_timeout
 from tripwatch.core import checks
 from tripwatch.core.backoff import Backoff
@@ -32,13 +36,12 @@ from tripwatch.telemetry.emitter import Emitter
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Fn = TypeVar("Fn", bound=Callable[..., Any])
 
 DEFAULT_TELEMETRY = Telemetry()
 
-# This is a plain dict, because a copy of it is atomic while other threads make breakers.
-_live: dict["weakref.ref[CircuitBreaker]", None] = {}
-_forget = _live.pop
+# A decorated function holds only the engine, which is pickled by way of its breaker.
+_decorators: weakref.WeakKeyDictionary[Engine, bytes] = weakref.WeakKeyDictionary()
+copyreg.pickle(Engine, lambda engine: (getattr, (live[_decorators[engine]](), "_engine")))
 
 
 class Options(Changeable, total=False):
@@ -49,11 +52,12 @@ class Options(Changeable, total=False):
     clock: Callable[[], float]
 
 
-class CircuitBreaker:
+class CircuitBreaker(Picklable):
     """Stops calling a dependency that is failing, and tries again when it may have recovered.
 
     Use it as a decorator, or through `call`, `acall`, `guard` or `admit`. One instance serves
-    threads and tasks alike. Durations are seconds or `timedelta`.
+    threads and tasks alike. Durations are seconds or `timedelta`. A copy of a breaker is the same
+    breaker, and all its pickles become one breaker in each process that loads them.
 
     Args:
         name: What it is called in errors and signals: one line of at most 200 characters.
@@ -100,10 +104,11 @@ class CircuitBreaker:
     ) -> None:
         settings = check_settings({key: value for key, value in locals().items() if key in CHECKS})
         name = checks.name(name)
-        check_fixed_options(telemetry, store, clock)
+        _check_fixed_options(telemetry, store, clock)
         self._engine = engine = Engine(name, settings, self._make_emitter(name, telemetry), clock)
         engine.emitter.observe(engine, INSTRUMENTS, engine.totals)
-        _live[weakref.ref(self, _forget)] = None
+        self._store = store
+        self._register()
         if store is not None:
             store.attach(SharedCircuit(engine))
         for announce in on_new_circuit:
@@ -112,15 +117,20 @@ class CircuitBreaker:
     def _make_emitter(self, name: str, telemetry: Telemetry | None) -> Emitter:
         return Emitter(telemetry, {names.NAME: name})
 
-    def __call__(self, fn: Fn, /) -> Fn:
+    @overload
+    def __call__(self, fn: Method, /) -> Method: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Guarded["CircuitBreaker", P, R]: ...
+    def __call__(self, fn: Any, /) -> Any:
         """Guard a function, method, coroutine function or generator function of either kind."""
         if isinstance(fn, classmethod | staticmethod):
-            return cast(Fn, type(fn)(self(fn.__func__)))
+            return type(fn)(self(fn.__func__))
         if not callable(fn):
             raise _not_a_function(fn)
         guarded: Any = decorate(self._engine, fn)
         guarded.circuit_breaker = self
-        return cast(Fn, guarded)
+        _decorators[self._engine] = self._token
+        return guarded
 
     def call(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call `fn(*args, **kwargs)` through the breaker, or raise a `RejectedError`."""
@@ -191,12 +201,43 @@ class CircuitBreaker:
     def reconfigure(self, **options: Unpack[Changeable]) -> None:
         """Change options, keeping state and totals. If one is bad, nothing changes."""
         self._engine.reconfigure(partial(check_settings, options))
+        self._revision += 1
+
+    def _recipe(self) -> tuple[type[Picklable], dict[str, Any], Any]:
+        engine = self._engine
+        fixed = {"telemetry": engine.emitter.config, "store": self._store, "clock": engine.clock}
+        settings = {option: getattr(engine.settings, option) for option in CHECKS}
+        return CircuitBreaker, {"name": self.name, **fixed}, settings
+
+    def _adopt(self, settings: Any) -> None:
+        self.reconfigure(**settings)
 
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self._engine.machine.phase.state}>"
 
 
-def check_fixed_options(telemetry: object, store: object, clock: Callable[[], float]) -> None:
+DEFAULTS = {
+    option: parameter.default
+    for option, parameter in inspect.signature(CircuitBreaker).parameters.items()
+    if option != "name"
+}
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Raise what the constructor would, without making a breaker."""
+    checks.known_options(options, DEFAULTS)
+    every = {**DEFAULTS, **options}
+    check_settings({option: every[option] for option in CHECKS})
+    _check_fixed_options(every["telemetry"], every["store"], every["clock"])
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """What `reconfigure` needs, to take a breaker from one set of options to another."""
+    old, new = {**DEFAULTS, **old}, {**DEFAULTS, **new}
+    return {option: new[option] for option in CHECKS if new[option] != old[option]}
+
+
+def _check_fixed_options(telemetry: object, store: object, clock: Callable[[], float]) -> None:
     if not isinstance(telemetry, Telemetry | None):
         raise TypeError(f"telemetry={telemetry!r} is not a Telemetry; give one, or None for none")
     if store is not None and not isinstance(store, Store):
@@ -214,7 +255,7 @@ def _not_a_function(value: object) -> TypeError:
 
 def breakers() -> list[CircuitBreaker]:
     """The live breakers, oldest first."""
-    return [breaker for ref in _live.copy() if (breaker := ref())]
+    return [each for ref in live.copy().values() if isinstance(each := ref(), CircuitBreaker)]
 
 
 def live_circuits() -> list[SharedCircuit]:

@@ -1,14 +1,16 @@
 """One breaker for each key, such as each host, with a bound on how many are kept."""
 
 import hashlib
-import inspect
+import operator
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from typing import TypeAlias, Unpack
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, Unpack
 
 from tripwatch._fork import ForkSafeLock
-from tripwatch.breaker.circuit import CircuitBreaker, Options, check_fixed_options
-from tripwatch.breaker.settings import CHECKS, check_settings
+from tripwatch.breaker.circuit import DEFAULTS, CircuitBreaker, Options, changes, check_options
+from tripwatch.breaker.patterns import Patterns
+from tripwatch.breaker.pickling import Picklable
+from tripwatch.breaker.settings import CHECKS, Changeable, check_settings
 from tripwatch.core import checks
 from tripwatch.core.phases import Forced, pressure
 from tripwatch.telemetry import names
@@ -18,24 +20,35 @@ from tripwatch.telemetry.limiter import Priority
 
 # A failing member unused for this long is a host that has gone, and must not crowd out live ones.
 DEPARTED = 300.0
+DEFAULT_SIZE = 256
 NAMED_MEMBERS = 100
 EVICTION_CANDIDATES = 16
 
-DEFAULTS = {
-    option: parameter.default
-    for option, parameter in inspect.signature(CircuitBreaker).parameters.items()
-    if option != "name"
-}
-
 
 class _Member(CircuitBreaker):
-    def __init__(self, group: "BreakerGroup", name: str) -> None:
-        self._group, self._priority = group.name, group._priority_of(name)
-        super().__init__(name, **group._options)
+    def __init__(self, group: "BreakerGroup", key: Hashable) -> None:
+        self._group, self._key = group, key
+        name = group._name_for(key)
+        self._given = group._options_for(name)
+        super().__init__(name, **self._given)
         self._used = self._engine.clock()
 
     def _make_emitter(self, name: str, telemetry: Telemetry | None) -> Emitter:
-        return Emitter(telemetry, {names.NAME: name}, self._group, self._priority)
+        priority = self._group._priority_of(name)
+        return Emitter(telemetry, {names.NAME: name}, self._group.name, priority)
+
+    def _follow_group(self, also: Iterable[str] = ()) -> None:
+        """Take over what has changed in the group's options, and those that are named."""
+        old, new = self._given, self._group._options_for(self.name)
+        differences = changes(old, new) | {key: new[key] for key in also}
+        # A member's own `reconfigure` may have given it a value that the new ones do not suit.
+        limits = {key: getattr(self._engine.settings, key) for key in ("slow_after", "timeout")}
+        if differences:
+            self.reconfigure(**_without_useless_slow_after(limits | differences))
+        self._given = new
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self._group, self._key)
 
     def _need(self) -> int:
         """How much would be lost by dropping it, from 0 to 2."""
@@ -49,7 +62,15 @@ class _Member(CircuitBreaker):
             return int(pressure(phase, now) > 0)
 
 
-class BreakerGroup:
+def _without_useless_slow_after(options: dict[str, Any]) -> dict[str, Any]:
+    """Options from several places may each be good, and yet no call could be slow under them."""
+    slow_after, timeout = options.get("slow_after"), options.get("timeout")
+    if slow_after and timeout and checks.seconds("", slow_after) >= checks.seconds("", timeout):
+        return options | {"slow_after": None}
+    return options
+
+
+class BreakerGroup(Picklable):
     """`group[key]` is a breaker named `<name>/<key>`, made on first use.
 
     Args:
@@ -59,23 +80,16 @@ class BreakerGroup:
         **options: The options of `CircuitBreaker`, for every member.
     """
 
-    def __init__(self, name: str, max_size: int = 256, **options: Unpack[Options]) -> None:
-        self.name = checks.name(name)
-        if len(self.name) > checks.MAX_TEXT // 2:
-            raise ValueError(
-                f"name={name[:40]!r}... leaves no room for keys; "
-                f"give at most {checks.MAX_TEXT // 2} characters"
-            )
+    def __init__(self, name: str, max_size: int = DEFAULT_SIZE, **options: Unpack[Options]) -> None:
+        self.name = check_group_name(name)
         self.max_size = checks.count("max_size", max_size)
-        # Bad options are refused now, and not at the first call.
-        checks.known_options(options, DEFAULTS)
-        every = {**DEFAULTS, **options}
-        check_settings({option: every[option] for option in CHECKS})
-        check_fixed_options(every["telemetry"], every["store"], every["clock"])
-        self._options = options
+        check_options(options)  # Bad options are refused now, and not at the first call.
+        self._options: dict[str, Any] = dict(options)
+        self._patterns = Patterns()
         self._named: set[str] = set()
         self._members: OrderedDict[Hashable, _Member] = OrderedDict()
         self._lock = ForkSafeLock()
+        self._register()
 
     def __getitem__(self, key: Hashable) -> CircuitBreaker:
         with self._lock.value:
@@ -85,11 +99,44 @@ class BreakerGroup:
                 member._used = member._engine.clock()
                 return member
         # It is made outside the lock, since making the first instruments waits for the SDK.
-        member = _Member(self, self._name_for(key))
+        revision, member = self._revision, _Member(self, key)
         with self._lock.value:
-            if key not in self._members and len(self._members) >= self.max_size:
+            while key not in self._members and len(self._members) >= self.max_size:
                 self._evict()
-            return self._members.setdefault(key, member)
+            member = self._members.setdefault(key, member)
+        if self._revision != revision:
+            member._follow_group()
+        return member
+
+    def reconfigure(self, **options: Unpack[Changeable]) -> None:
+        """Change options for all present and later members. If one is bad, nothing changes."""
+        every = {**DEFAULTS, **self._options}
+        check_settings(options, check_settings({option: every[option] for option in CHECKS}))
+        self._adopt((self._options | options, self._patterns), also=options)
+
+    def _adopt(
+        self, settings: tuple[Mapping[str, Any], Patterns], also: Iterable[str] = ()
+    ) -> None:
+        options, patterns = settings
+        with self._lock.value:
+            fixed = {key: value for key, value in self._options.items() if key not in CHECKS}
+            self._options, self._patterns = {**options, **fixed}, patterns
+            self._revision += 1
+            members = list(self._members.values())
+        for member in members:
+            member._follow_group(also)
+
+    def _options_for(self, name: str) -> dict[str, Any]:
+        return _without_useless_slow_after(self._options | self._patterns.options_for(name))
+
+    def _recipe(self) -> tuple[type[Picklable], dict[str, Any], Any]:
+        every = {**DEFAULTS, **self._options}
+        fixed = {key: every.pop(key) for key in DEFAULTS.keys() - CHECKS}
+        return (
+            BreakerGroup,
+            {"name": self.name, "max_size": self.max_size, **fixed},
+            (every, self._patterns),
+        )
 
     def _name_for(self, key: Hashable) -> str:
         whole = f"{self.name}/{key}"
@@ -132,6 +179,15 @@ class BreakerGroup:
 
     def __repr__(self) -> str:
         return f"<BreakerGroup {self.name!r} of {len(self)}>"
+
+
+def check_group_name(name: str) -> str:
+    if len(checks.name(name)) > checks.MAX_TEXT // 2:
+        raise ValueError(
+            f"name={name[:40]!r}... leaves no room for keys; "
+            f"give at most {checks.MAX_TEXT // 2} characters"
+        )
+    return checks.name(name)
 
 
 Breakers: TypeAlias = CircuitBreaker | BreakerGroup

@@ -1,7 +1,7 @@
 """Where a breaker's signals go."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -54,6 +54,11 @@ class Telemetry:
                 raise TypeError(f"{option}={value!r} has no {method}(); give one that has, or None")
         if self.attributes is not None:
             object.__setattr__(self, "attributes", _checked(self.attributes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A mapping proxy cannot be pickled.
+        *others, attributes = (getattr(self, each.name) for each in fields(self))
+        return type(self), (*others, dict(attributes) if attributes else None)
 
 
 def _checked(attributes: Fields) -> Fields:
