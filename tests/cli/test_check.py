@@ -12,6 +12,10 @@ ignore = ["KeyError"]
 [breakers."api.example.com"]
 timeout = false
 probe_timeout = inf
+[groups.http]
+max_size = 9
+[breakers."http/*.example.com:443"]
+shadow = true
 """
 
 
@@ -20,10 +24,13 @@ def test_check_prints_effective_settings_as_a_file_that_means_the_same(tmp_path,
     original.write_text(SAMPLE)
     assert main(["check", str(original)]) == 0
     printed.write_text(capsys.readouterr().out)
-    payments, api = tomllib.loads(printed.read_text())["breakers"].values()
+    payments, api, _ = tomllib.loads(printed.read_text())["breakers"].values()
     assert (payments["timeout"], api["timeout"], api["probes"]) == ("5s", False, 2)
-    for name, options in read(original, {}).items():
-        assert options.items() <= read(printed, {})[name].items()
+    before, after = (read(path, path.read_bytes(), {}) for path in (original, printed))
+    for name, options in before.breakers.items():
+        assert options.items() <= after.breakers[name].items()
+    assert before.groups["http"][1:] == after.groups["http"][1:]
+    assert before.groups["http"].options.items() <= after.groups["http"].options.items()
 
 
 def test_check_fails_on_a_mistake_or_a_missing_file(tmp_path, capsys):
@@ -36,3 +43,12 @@ def test_check_fails_on_a_mistake_or_a_missing_file(tmp_path, capsys):
         f"tripwatch: {path}: No such file or directory\n"
         f"tripwatch: {path}: [breakers.api] there is no key 'timout'; did you mean timeout?\n",
     )
+
+
+def test_check_knows_which_names_automatic_guarding_uses(tmp_path, capsys):
+    path = tmp_path / "breakers.toml"
+    path.write_text('[breakers."api.example.com:443"]\nshadow = false')
+    assert main(["check", "--auto", str(path)]) == 1
+    assert 'begin it with "http/" or "grpc/"' in capsys.readouterr().err
+    path.write_text('[breakers."http/api.example.com:443"]\nshadow = false')
+    assert main(["check", "--auto", str(path)]) == 0

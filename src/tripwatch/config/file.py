@@ -1,83 +1,122 @@
-"""A file's tables, and the breakers that they make."""
+"""Reading a file's tables, and checking them."""
 
 import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Unpack
+from typing import Any, NamedTuple
 
-from tripwatch.breaker.circuit import CircuitBreaker, Options
+from tripwatch.breaker.circuit import DEFAULTS, check_options
+from tripwatch.breaker.group import DEFAULT_SIZE, check_group_name
 from tripwatch.config.values import read_value, refuse_unknown
 from tripwatch.core import checks
 
 LARGEST = 4 * 1024 * 1024
+AUTOMATIC_GROUPS = ("http", "grpc")
 
 _IN_CODE = ("failure_if", "on_state_change", "telemetry", "store", "clock")
-KEYS = [option for option in Options.__annotations__ if option not in _IN_CODE]
+KEYS = [option for option in DEFAULTS if option not in _IN_CODE]
+
+# The parser's time and memory grow with the square of the number of parts in a dotted key.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 
 Path = str | os.PathLike[str]
+Options = dict[str, Any]
 
 
 class ConfigError(ValueError):
     """A file cannot be used. The message names the file, the key and the fix."""
 
 
-def load(path: Path, **options: Unpack[Options]) -> dict[str, CircuitBreaker]:
-    """The breakers that a TOML file describes, by name. If any is bad, none is made.
-
-    `options`, such as `store`, go to every breaker, unless the file says otherwise.
-    """
-    _check(options)
-    return {name: CircuitBreaker(name, **own) for name, own in read(path, options).items()}
+class Group(NamedTuple):
+    options: Options
+    max_size: int
+    members: dict[str, Options]
+    """What the file says of some members, by name or pattern."""
 
 
-def read(path: Path, base: Options) -> dict[str, Options]:
-    """Each breaker's checked options: its own table over `[defaults]` over `base`."""
-    with _blame(path):
-        document = _parse(path)
+class Plan(NamedTuple):
+    """What a file asks for. Each table is laid over `defaults`, but for those of members."""
+
+    defaults: Options
+    breakers: dict[str, Options]
+    groups: dict[str, Group]
+
+
+def read_bytes(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(LARGEST + 1)
+
+
+def read(path: Path, data: bytes, base: Mapping[str, Any], only: Collection[str] = ()) -> Plan:
+    """`base` holds the options from code. With `only`, the file is for those groups alone."""
+    with _located(path):
+        document = _parse(data)
         for key in document.keys() & KEYS:
             raise ValueError(f"{key} is in no table; put it under [defaults] or [breakers.NAME]")
-        refuse_unknown(document, ("defaults", "breakers"), " at the top")
-        tables = document.get("breakers")
-        if not tables or not isinstance(tables, dict):
+        refuse_unknown(document, ("defaults", "breakers", "groups"), " at the top")
+        breakers, groups = document.get("breakers", {}), document.get("groups", {})
+        if only and not document:
+            raise ValueError("it is empty; to use the built-in settings, write the line [defaults]")
+        has_tables = isinstance(breakers, dict) and isinstance(groups, dict)
+        if not (has_tables and (breakers or groups or only)):
             raise ValueError("there are no breakers; add a table such as [breakers.payments]")
-    with _blame(path, "[defaults]"):
-        defaults = _read_table(document.get("defaults", {}))
-    breakers = {}
-    for name, table in tables.items():
-        with _blame(path, heading(name)):
+        refuse_unknown(groups if only else (), only, " under [groups]")
+    with _located(path, "[defaults]"):
+        plan = Plan({**base, **_read_table(document.get("defaults", {}))}, {}, {})
+    for name, table in ({name: {} for name in only} | groups).items():
+        with _located(path, heading(name, "groups")):
+            size = table.pop("max_size", DEFAULT_SIZE) if isinstance(table, dict) else DEFAULT_SIZE
+            options = plan.defaults | _read_table(table)
+            check_options(options)
+            plan.groups[check_group_name(name)] = Group(options, checks.count("max_size", size), {})
+    for name, table in breakers.items():
+        with _located(path, heading(name)):
             _refuse_split_name(name, table)
-            breakers[checks.name(name)] = options = base | defaults | _read_table(table)
-            _check(options)
-    return breakers
+            _add_breaker(plan, checks.name(name), _read_table(table), only)
+    return plan
 
 
-def heading(name: str) -> str:
+def _add_breaker(plan: Plan, name: str, options: Options, only: Collection[str]) -> None:
+    owners = (name[:end] for end in reversed(range(len(name))) if name[end] == "/")
+    if group := next(filter(None, map(plan.groups.get, owners)), None):
+        check_options(group.options | options)
+        group.members[name] = options
+    elif only:
+        starts = " or ".join(f'"{group}/"' for group in only)
+        raise ValueError(f'names no circuit; begin it with {starts}, as in "http/example.com:443"')
+    elif name in plan.groups:
+        raise ValueError("has the name of a group; rename one of them")
+    else:
+        plan.breakers[name] = plan.defaults | options
+        check_options(plan.breakers[name])
+
+
+def heading(name: str, section: str = "breakers") -> str:
     is_bare = re.fullmatch(r"[A-Za-z0-9_-]+", name)
-    return (
-        f"[breakers.{name if is_bare else json.dumps(name, ensure_ascii=not name.isprintable())}]"
-    )
+    quoted = name if is_bare else json.dumps(name, ensure_ascii=not name.isprintable())
+    return f"[{section}.{quoted}]"
 
 
 @contextmanager
-def _blame(path: Path, table: str = "") -> Iterator[None]:
+def _located(path: Path, table: str = "") -> Iterator[None]:
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ConfigError(f"{os.fspath(path)}: {table:.240}{' ' * bool(table)}{error}") from None
     except RecursionError:
         raise ConfigError(f"{os.fspath(path)}: it is nested too deeply; flatten it") from None
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        data = file.read(LARGEST + 1)
+def _parse(data: bytes) -> dict[str, Any]:
     if len(data) > LARGEST:
         raise ValueError(f"it is larger than {LARGEST >> 20} MiB; split it")
-    # UTF-8, -16 or -32, with or without a byte order mark. Other bytes do no harm in a comment.
+    # Windows editors save UTF-16. Bytes of any other encoding do no harm in a comment.
     text = data.decode(json.detect_encoding(data), errors="replace")
+    if _LONG_KEY.search(text):
+        raise ValueError("a key has more than 64 dotted parts; quote a name that has dots")
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -92,7 +131,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _quote_line(text: str, error: str) -> str:
-    """With escapes, so that a no-break space or a curly quote can be seen."""
+    """The line has escapes, so that a no-break space or a curly quote can be seen."""
     found = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(found[1]) - 1 if found else -1]
     return f" in {line.strip()[:80]!a}"
@@ -104,10 +143,9 @@ def _read_table(table: object) -> Options:
     for key in table.keys() & _IN_CODE:
         raise ValueError(f"{key} is code, not data; give it as in tripwatch.load(path, {key}=...)")
     refuse_unknown(table, KEYS)
-    options: Any = {key: read_value(key, value) for key, value in table.items()}
-    checked: Options = options
-    _check(checked)
-    return checked
+    options = {key: read_value(key, value) for key, value in table.items()}
+    check_options(options)
+    return options
 
 
 def _refuse_split_name(name: str, table: object) -> None:
@@ -119,8 +157,3 @@ def _refuse_split_name(name: str, table: object) -> None:
         if inner.keys() <= set(KEYS):
             raise ValueError(f"holds another table; quote a name with dots: {heading(whole):.240}")
         _refuse_split_name(whole, inner)
-
-
-def _check(options: Options) -> None:
-    """By making a breaker that reports nowhere and is dropped at once."""
-    CircuitBreaker("check", **(options | Options(telemetry=None, store=None)))
