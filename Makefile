@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 BENCHMARKS := overhead grpc_overhead protection surfaces scaling http_overhead fallbacks queues \
-	grpc_recovery fleet
+	grpc_recovery fleet dashboard
 
-.PHONY: demo test lint bench explore mutants soak dashboard protos pictures
+.PHONY: demo test test-dashboard lint bench explore mutants soak dashboard protos pictures
 
 demo: $(VENV)/.installed
 	@$(BIN)/tripwatch demo
@@ -13,13 +13,17 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev-installed
 	GRPC_VERBOSITY=ERROR $(BIN)/pytest -n 2 --dist loadfile
 
+test-dashboard: $(VENV)/.dev-installed grafana/node_modules
+	npm run --prefix grafana lint
+	$(BIN)/pytest -n 2 tests/grafana/check_drawing.py
+
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev-installed
+bench: $(VENV)/.dev-installed grafana/node_modules
 	@for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 explore mutants soak: $(VENV)/.dev-installed
@@ -28,9 +32,10 @@ explore mutants soak: $(VENV)/.dev-installed
 dashboard: $(VENV)/.dev-installed
 	$(BIN)/python -m grafana
 
-pictures: $(VENV)/.dev-installed
+pictures: $(VENV)/.dev-installed grafana/node_modules
 	$(BIN)/tripwatch demo --svg docs/demo.svg
 	$(BIN)/python -m benchmarks.protection --plot docs/outage.png
+	$(BIN)/python -m tests.grafana.picture docs/dashboard.png
 
 # An old generator, so that the stubs load with the lowest grpcio and protobuf that we allow.
 protos:
@@ -38,6 +43,10 @@ protos:
 	build/protoc/bin/pip install --quiet grpcio-tools==1.66.2
 	build/protoc/bin/python -m grpc_tools.protoc -I protos --python_out=src --pyi_out=src \
 		--grpc_python_out=src protos/tripwatch/demo/inventory.proto
+
+grafana/node_modules: grafana/package.json
+	npm install --prefix grafana
+	@touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tripwatch needs Python 3.11 or newer; try make PYTHON=python3.11")'
