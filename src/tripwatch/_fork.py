@@ -33,7 +33,7 @@ def on_fork(in_child: Callable[[], object], **hooks: Callable[[], object]) -> No
 
 
 class PerProcess(Generic[T]):
-    """Holds a `value` that a forked child makes anew."""
+    """Holds a `value` from `make()`, which a forked child calls again."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
@@ -41,6 +41,7 @@ class PerProcess(Generic[T]):
         reset_after_fork(self)
 
     def after_fork(self) -> None:
+        """Make the value anew."""
         self.value = self._make()
 
 

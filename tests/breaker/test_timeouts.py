@@ -183,3 +183,26 @@ async def test_a_coroutine_that_catches_its_cancellation_has_still_timed_out(mak
         return "partial"
 
     assert (await stubborn(), counts(stubborn.circuit_breaker)) == ("partial", {"timeout": 1})
+
+
+def test_a_timeout_works_when_gevent_patches_after_a_fork():
+    # This is the order of events under `gunicorn -k gevent --preload`.
+    run_python("""
+        import os, sys, time, tripwatch
+        breaker = tripwatch.CircuitBreaker("preloaded", timeout=5)
+        breaker.call(int)
+        if os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        import signal; signal.alarm(30)
+        from gevent import monkey, spawn
+        monkey.patch_all()
+        for _ in range(2):
+            calls = [spawn(breaker.call, time.sleep, 0.01) for _ in range(20)]
+            assert [call.get() for call in calls] == [None] * 20
+        breaker.reconfigure(timeout=0.05)
+        try:
+            breaker.call(time.sleep, 20)
+        except tripwatch.CallTimeoutError:
+            os._exit(0)
+        os._exit(1)
+    """)

@@ -3,9 +3,9 @@
 The standard library's pool will not do: it queues work, and joins a hung thread at exit.
 """
 
+import queue
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any
 
 IDLE_SECONDS = 30.0
@@ -28,7 +28,8 @@ class Workers:
     def __init__(self, name: str) -> None:
         self._name = f"tripwatch-{name}"
         self._lock = threading.RLock()
-        self._jobs: SimpleQueue[Job] = SimpleQueue()
+        # The class is looked up now, since gevent may have replaced it after we were imported.
+        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._idle = 0
         self.busy: set[object] = set()
         self.abandoned: set[object] = set()
@@ -58,7 +59,7 @@ class Workers:
         while True:
             try:
                 self._run(self._jobs.get(timeout=IDLE_SECONDS))
-            except Empty:
+            except queue.Empty:
                 with self._lock:
                     if self._idle:  # Otherwise a job is on its way to this thread.
                         self._idle -= 1

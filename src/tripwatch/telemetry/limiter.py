@@ -20,7 +20,8 @@ RESERVED_CIRCUITS = 200
 """How many circuits can still get their own series when they first have an incident."""
 RESERVED_OUTSIDE_GROUPS = 25
 """How many breakers that are in no group get theirs, however many the groups have used."""
-SHARED_SERIES = 100
+SHARED_PART = 20
+"""One series in so many is kept for the names that breakers share."""
 VALUES_PER_NAME = 12
 _OPEN_ENDED = (names.ERROR_TYPE, names.CAUSE)
 
@@ -60,6 +61,7 @@ class SeriesLimiter:
         self.is_full = False
         self._width = width
         self._left_outside_groups = RESERVED_OUTSIDE_GROUPS * width
+        self._named = self._shared = 0
         self._values: Counter[Labels] = Counter()
 
     def choose(self, who: Identity, labels: Labels, *, optional: bool = False) -> Labels | None:
@@ -68,22 +70,26 @@ class SeriesLimiter:
         if (key := own + labels) in self.series:
             return key
         if who.group is None and self._left_outside_groups:
-            self._left_outside_groups -= 1
-            return self._add(own, labels)
-        if len(self.series) < self._room(who, optional):
-            return self._add(own, labels)
-        if optional:
-            return None
+            self._left_outside_groups -= self._is_new(own, labels)
+        elif self._named < self._room(who, optional):
+            self._named += self._is_new(own, labels)
+        else:
+            return None if optional else self._share(who, labels)
+        return self._add(own, labels)
+
+    def _share(self, who: Identity, labels: Labels) -> Labels:
         self.is_full |= who.priority is Priority.INCIDENT
         name = f"{who.group}/{OTHER}" if who.group else OTHER
         shared = tuple({**who.fields, names.NAME: name}.items())
-        if shared + labels in self.series or len(self.series) < self.limit - SHARED_SERIES // 2:
-            return self._add(shared, labels)
-        return self._add(((names.NAME, OTHER),), labels)
+        if self._is_new(shared, labels):
+            self._shared += 1
+            if self._shared > self.limit // SHARED_PART // 2:
+                shared = ((names.NAME, OTHER),)
+        return self._add(shared, labels)
 
     def _room(self, who: Identity, optional: bool) -> int:
-        """How many series may exist, for one more to be made."""
-        named = self.limit - SHARED_SERIES - RESERVED_OUTSIDE_GROUPS * self._width
+        """How many series may have been named, for this breaker to get one more."""
+        named = self.limit - self.limit // SHARED_PART - RESERVED_OUTSIDE_GROUPS * self._width
         quiet = named - RESERVED_CIRCUITS * self._width
         if who.priority is Priority.INCIDENT and not optional:
             return named
@@ -91,13 +97,20 @@ class SeriesLimiter:
             return 0
         return quiet * 2 // 3 if optional or who.group else quiet
 
+    def _key(self, name: Labels, labels: Labels) -> Labels:
+        """Past a few error types or causes for one name, all others are `_OTHER`."""
+        if name + labels in self.series or self._values[name] < VALUES_PER_NAME:
+            return name + labels
+        return name + tuple((key, OTHER if key in _OPEN_ENDED else v) for key, v in labels)
+
+    def _is_new(self, name: Labels, labels: Labels) -> bool:
+        return self._key(name, labels) not in self.series
+
     def _add(self, name: Labels, labels: Labels) -> Labels:
-        if name + labels not in self.series and any(key in _OPEN_ENDED for key, _ in labels):
-            self._values[name] += 1
-            if self._values[name] > VALUES_PER_NAME:
-                labels = tuple((k, OTHER if k in _OPEN_ENDED else v) for k, v in labels)
-        key = name + labels
-        self.series.setdefault(key, dict(key))
+        if (key := self._key(name, labels)) not in self.series:
+            self.series[key] = dict(key)
+            if any(label in _OPEN_ENDED for label, _ in labels):
+                self._values[name] += 1
         return key
 
 

@@ -6,7 +6,7 @@ from tripwatch.core.checks import Duration
 
 
 class FakeClock:
-    """A `clock` that moves only when it is told to."""
+    """A `clock` that moves only when it is told to. It begins at `start` seconds."""
 
     def __init__(self, start: float = 0.0) -> None:
         self._now = start
