@@ -44,7 +44,7 @@ def test_garbage_asks_for_nothing(value):
 
 def test_overload_and_server_errors_are_failures_but_not_implemented_is_an_answer():
     failures = [status for status in range(100, 600) if is_http_failure(status)]
-    assert failures == [429, 500, *range(502, 600)]
+    assert failures == [407, 429, 500, *range(502, 600)]
 
 
 @pytest.mark.parametrize("name", ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"])

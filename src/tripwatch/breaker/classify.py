@@ -1,23 +1,31 @@
-"""Which errors count against a circuit."""
+"""Which errors count against a circuit.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+An error is taken apart into chains. A chain runs from the error through its explicit causes, and
+splits at each exception group into one chain for each member. Each chain is judged alone, and the
+worst verdict stands for the whole error.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeAlias
 
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.breaker.grpc_statuses import is_grpc_failure
-from tripwatch.breaker.statuses import is_http_failure
+from tripwatch.breaker.libraries import Verdict as Verdict
+from tripwatch.breaker.libraries import cause_of, read
 from tripwatch.core import checks
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, Outcome
+from tripwatch.telemetry.fields import error_type_of
 
 ErrorTest: TypeAlias = Callable[[Any], object]
 ErrorFilter: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | ErrorTest
+Chain: TypeAlias = tuple[BaseException, ...]
 
+# These bound the work for one error, whatever its shape.
+MAX_DEPTH = 32
+MAX_CHAINS = 10_000
 
-class Verdict(NamedTuple):
-    outcome: Outcome
-    error_type: str | None = None
-    """What to report in place of the error's own class."""
-    retry_after: float = 0.0
+# The names of errors that say no more than "something inside went wrong".
+_MERE_WRAPPERS = frozenset({"Exception", "RuntimeError", "RetryError"})
 
 
 def judge_error(
@@ -29,50 +37,74 @@ def judge_error(
 ) -> Verdict | None:
     """What an error says of the dependency, or None for a cancellation.
 
-    An adapter's `outcome` takes the place of `failure_on`.
+    An adapter's `outcome` takes the place of `failure_on`. A predicate that raises is reported to
+    `on_fault`, and the error is then ignored.
     """
-    if not isinstance(error, Exception):
-        if names_kind_of(ignore, error):
-            return Verdict(IGNORED)
-        if names_kind_of(failure_on, error):
-            return Verdict(FAILURE)
-        # Anything but these is how asyncio, trio and gevent cancel.
-        is_exit = isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit)
-        return Verdict(IGNORED) if is_exit else None
-    culprit = "ignore"
+    verdicts: list[Verdict | None] = []
+    culprit = "judging an error"
     try:
-        if is_rejection(error) or ignore(error):
-            return Verdict(IGNORED)
-        culprit = "failure_on"
-        return Verdict(outcome or (FAILURE if failure_on(error) else SUCCESS))
+        for chain in _chains(error):
+            culprit = "ignore"
+            if not isinstance(_outermost(chain), Exception):
+                verdicts.append(_judge_interruption(chain, ignore, failure_on))
+            elif rejection := _rejection_in(chain):
+                verdicts.append(Verdict(IGNORED, error_type_of(rejection[0])))
+            elif _is_ignored(chain, ignore):
+                verdicts.append(Verdict(IGNORED, error_type_of(_outermost(chain))))
+            else:
+                culprit = "failure_on"
+                verdicts.append(_judge_exception(chain, failure_on, outcome))
     except Exception as fault:
         on_fault(culprit, fault)
         return Verdict(IGNORED)
+    return verdicts[0] if len(verdicts) == 1 else max(verdicts, key=_severity)
 
 
 def is_failure_by_default(error: Exception) -> bool:
-    """Any error, unless it carries a status that says the dependency answered."""
-    try:
-        if any(kind.__name__ == "RpcError" for kind in type(error).__mro__):
-            code = error.code().name  # type: ignore[attr-defined]
-            return is_grpc_failure(code)
-        # Where httpx, requests, aiohttp, urllib and the clients built on them keep it.
-        for holder in (error, getattr(error, "response", None)):
-            for attribute in ("status_code", "status"):
-                status = getattr(holder, attribute, None)
-                # An error with a 1xx or 2xx status broke after the status line.
-                if isinstance(status, int) and 300 <= status < 600:
-                    return is_http_failure(status)
-    except Exception:
-        return True  # An error whose status cannot be read carries none.
-    return True
+    """The default `failure_on`: any error but a healthy "no" or a fault of the client's own."""
+    verdict = recognise(error)
+    return verdict is None or verdict.outcome is FAILURE
+
+
+def recognise(error: BaseException) -> Verdict | None:
+    """What the table of libraries says of an error, whatever a breaker's settings are.
+
+    That is a success for a healthy "no", a failure for a failing status or a broken connection,
+    and ignored for a rejection or the client's own fault. It is None for an unknown error, and for
+    a group with an unknown member and no known failure.
+    """
+    verdicts = [
+        Verdict(IGNORED) if _rejection_in(chain) else _read(chain) for chain in _chains(error)
+    ]
+    worst = max(verdicts, key=_severity)
+    return None if None in verdicts and worst and worst.outcome is not FAILURE else worst
+
+
+def find_rejection(error: BaseException) -> RejectedError | None:
+    """The rejection that an error is or was caused by, or None if there is none.
+
+    SDKs wrap a rejection in an error of their own, and task groups wrap it in an exception group.
+    A group counts only if all that it holds are rejections, and the first is returned.
+    """
+    if isinstance(error, RejectedError):
+        return error
+    found = [_rejection_in(chain) for chain in _chains(error)]
+    return found[0][0] if all(found) else None
 
 
 def is_rejection(error: BaseException) -> bool:
-    """Also when a task group has wrapped it."""
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(is_rejection, error.exceptions))
-    return isinstance(error, RejectedError)
+    return find_rejection(error) is not None
+
+
+def selects(test: ErrorTest, error: BaseException) -> bool:
+    """Whether a filter from `as_test` selects an error: in a group, every member of it.
+
+    Classes are matched as those of `failure_on` are. A wrapped rejection is tried as itself too.
+    """
+    return all(
+        _match(test, chain)[0] is FAILURE or any(map(test, _rejection_in(chain)))
+        for chain in _chains(error)
+    )
 
 
 def as_test(option: str, value: ErrorFilter) -> ErrorTest:
@@ -92,6 +124,8 @@ def as_test(option: str, value: ErrorFilter) -> ErrorTest:
 
 
 class Kinds(tuple[type[BaseException], ...]):
+    """A filter that was given as exception classes."""
+
     def __call__(self, error: BaseException) -> bool:
         return isinstance(error, self)
 
@@ -99,7 +133,107 @@ class Kinds(tuple[type[BaseException], ...]):
 _NO_KINDS = Kinds()
 
 
-def names_kind_of(test: ErrorTest, error: BaseException) -> bool:
-    """For what is no `Exception`, which predicates do not expect to be given."""
+# Taking an error apart
+
+
+def _chains(error: BaseException) -> Iterable[Chain]:
+    if not isinstance(error, BaseExceptionGroup) and cause_of(error) is None:
+        return ((error,),)  # This is the usual case, and it needs no generator.
+    return islice(_extend((error,)), MAX_CHAINS)
+
+
+def _extend(chain: Chain) -> Iterator[Chain]:
+    last = chain[-1]
+    if len(chain) == MAX_DEPTH:
+        yield chain
+    elif isinstance(last, BaseExceptionGroup):
+        for member in last.exceptions:
+            yield from _extend((*chain, member))
+    elif (cause := cause_of(last)) is None or id(cause) in map(id, chain):  # Causes can loop.
+        yield chain
+    else:
+        yield from _extend((*chain, cause))
+
+
+def _outermost(chain: Chain) -> BaseException:
+    """The first error that is not a group."""
+    for error in chain:
+        if not isinstance(error, BaseExceptionGroup):
+            break
+    return error
+
+
+def _rejection_in(chain: Chain) -> list[RejectedError]:
+    # No wrapper outranks a rejection. google-api-core, for one, turns ours into a 503.
+    return [error for error in chain if isinstance(error, RejectedError)]
+
+
+# Judging one chain
+
+
+def _is_ignored(chain: Chain, ignore: ErrorTest) -> bool:
+    """`ignore` does not follow causes, or `ignore=OSError` would hide most clients' outages."""
+    return bool(ignore(_outermost(chain)) or (len(chain) > 1 and _names_kind_of(ignore, chain[0])))
+
+
+def _judge_exception(chain: Chain, failure_on: ErrorTest, outcome: Outcome | None) -> Verdict:
+    if outcome is None and failure_on is not is_failure_by_default:
+        outcome, chain = _match(failure_on, chain)
+    known = _read(chain) or Verdict(FAILURE, _name(chain))
+    return known if outcome is None else Verdict(outcome, known.error_type, known.retry_after)
+
+
+def _match(test: ErrorTest, chain: Chain) -> tuple[Outcome, Chain]:
+    """A failure if `test` selects the chain, and the chain from the error that decided."""
+    if not isinstance(test, Kinds):
+        # A predicate has an answer for every error. If it were asked about causes too, then
+        # `not isinstance(error, NotFound)` would select each `NotFound` that has a cause.
+        return FAILURE if test(_outermost(chain)) else SUCCESS, chain
+    for depth, error in enumerate(chain):
+        if test(error):
+            return FAILURE, chain[depth:]
+        if (known := read(error)) and known.outcome is not FAILURE:
+            return known.outcome, chain[depth:]
+    return SUCCESS, chain
+
+
+def _read(chain: Chain) -> Verdict | None:
+    """The verdict on the outermost error that the table knows."""
+    for error in chain:
+        if known := read(error):
+            return Verdict(
+                known.outcome, known.error_type or error_type_of(error), known.retry_after
+            )
+    return None
+
+
+def _name(chain: Chain) -> str:
+    """The class of the outermost error that says something of its own."""
+    for error in chain:
+        if not (isinstance(error, BaseExceptionGroup) or type(error).__name__ in _MERE_WRAPPERS):
+            break
+    return error_type_of(error)
+
+
+def _judge_interruption(chain: Chain, ignore: ErrorTest, failure_on: ErrorTest) -> Verdict | None:
+    """For what is no `Exception`. Predicates do not expect those, so only classes select them."""
+    error = _outermost(chain)
+    if _names_kind_of(ignore, error):
+        return Verdict(IGNORED, error_type_of(error))
+    if _names_kind_of(failure_on, error):
+        return Verdict(FAILURE, error_type_of(error))
+    # Anything but these is how asyncio, trio and gevent cancel.
+    is_exit = isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit)
+    return Verdict(IGNORED, error_type_of(error)) if is_exit else None
+
+
+def _names_kind_of(test: ErrorTest, error: BaseException) -> bool:
     kinds = test if isinstance(test, Kinds) else ()
     return any(kind is not BaseException and isinstance(error, kind) for kind in kinds)
+
+
+def _severity(verdict: Verdict | None) -> tuple[int, float]:
+    """Of a group's failures, the one that asks for the longest wait stands for the rest."""
+    if verdict is None:
+        return 1, 0.0
+    return {IGNORED: 0, SUCCESS: 2}.get(verdict.outcome, 3), verdict.retry_after

@@ -38,8 +38,11 @@ class Headers(Protocol):
 
 
 def is_http_failure(status: int) -> bool:
-    """Whether a status is the server's fault: a 429, or any 5xx but 501."""
-    return status == 429 or (status >= 500 and status != 501)
+    """Whether a status counts against the server: 407, 429, or any 5xx but 501.
+
+    A 407 is a proxy's refusal, so the server was never reached.
+    """
+    return status in (407, 429) or (status >= 500 and status != 501)
 
 
 def is_aws_throttle(code: object) -> bool:

@@ -1,0 +1,237 @@
+"""What the errors of well-known libraries say of a dependency's health.
+
+`LIBRARIES` knows each class by its name, so that none of these libraries is imported. Its readers
+look only at values that an error already holds. They never read a body or format a message.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
+
+from tripwatch.breaker.grpc_statuses import grpc_retry_after, is_grpc_client_fault, is_grpc_failure
+from tripwatch.breaker.statuses import is_aws_throttle, is_http_failure, retry_after
+from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, Outcome
+
+
+class Verdict(NamedTuple):
+    """What an error says of the dependency."""
+
+    outcome: Outcome
+    error_type: str | None = None
+    """What to report in place of the error's own class. It must come from a small, fixed set."""
+    retry_after: float = 0.0
+
+
+class Wraps(NamedTuple):
+    """For a library that wraps an error without `raise ... from`: where it keeps that error."""
+
+    attribute: str
+
+
+Reader: TypeAlias = Callable[[Any], Verdict | None]
+"""Judges one error by itself, or returns None if it cannot tell."""
+
+ANSWERED = Verdict(SUCCESS)
+FAILED = Verdict(FAILURE)
+CLIENT_FAULT = Verdict(IGNORED)
+
+
+def _http_verdict(status: object, headers: Any, throttle: str | None = None) -> Verdict | None:
+    # An error with a 1xx or 2xx status broke after the status line.
+    if not (isinstance(status, int) and 300 <= status < 600):
+        return None
+    if not (throttle or is_http_failure(status)):
+        return Verdict(SUCCESS, f"{status:d}")
+    if isinstance(headers, dict):
+        headers = {name.lower(): str(value) for name, value in headers.items()}
+    return Verdict(FAILURE, throttle or f"{status:d}", retry_after(headers or {}))
+
+
+def _http(error: Any) -> Verdict | None:
+    """Most clients, and the SDKs built on them, keep the status on the error or its response."""
+    holders = (error, getattr(error, "response", None))
+    for holder in holders:
+        for attribute in ("status_code", "status"):
+            if (status := getattr(holder, attribute, None)) is not None:
+                headers = getattr(holders[1], "headers", None) or getattr(error, "headers", None)
+                if verdict := _http_verdict(status, headers):
+                    return verdict
+    return None
+
+
+def _aiohttp(error: Any) -> Verdict | None:
+    # For a response that it cannot parse, aiohttp makes up a 400 and names the parser's error.
+    return FAILED if type(error.__cause__).__module__ == "aiohttp.http_exceptions" else None
+
+
+def _aws(error: Any) -> Verdict | None:
+    code = error.response.get("Error", {}).get("Code")
+    head = error.response.get("ResponseMetadata", {})
+    # An error in an event stream comes without a status, and with its code in camel case.
+    code = code[:1].upper() + code[1:] if isinstance(code, str) else None
+    if is_aws_throttle(code):
+        return _http_verdict(400, head.get("HTTPHeaders"), code)
+    return _http_verdict(head.get("HTTPStatusCode"), head.get("HTTPHeaders"))
+
+
+# Some Google APIs, such as BigQuery, throttle with a 403 and one of these reasons.
+_GOOGLE_THROTTLES = ("rateLimitExceeded", "userRateLimitExceeded")
+
+
+def _google(error: Any) -> Verdict | None:
+    if hasattr(error.response, "trailing_metadata"):
+        return _grpc(error.response)
+    reasons = [each.get("reason") for each in error.errors if isinstance(each, dict)]
+    throttle = next(filter(reasons.__contains__, _GOOGLE_THROTTLES), None)
+    verdict = _http_verdict(error.code, getattr(error.response, "headers", None), throttle)
+    for detail in error.details:
+        if verdict and isinstance(detail, dict) and "retryDelay" in detail:
+            wait = retry_after({"retry-after": str(detail["retryDelay"]).removesuffix("s")})
+            return verdict._replace(retry_after=max(wait, verdict.retry_after))
+    return verdict
+
+
+def _grpc(error: Any) -> Verdict:
+    code = error.code().name
+    if is_grpc_client_fault(code, error.details() or ""):
+        return Verdict(IGNORED, code)
+    if is_grpc_failure(code):
+        return Verdict(FAILURE, code, grpc_retry_after(error.trailing_metadata()))
+    return Verdict(SUCCESS, code)
+
+
+# The classes of SQLSTATE in which the server, and not the statement, is at fault: connection,
+# login, unknown database, resources, shutdown or statement timeout, system, snapshot too old,
+# configuration, foreign server and internal error.
+_SERVER_STATES = ("08", "28", "3D", "53", "57", "58", "72", "F0", "HV", "XX")
+
+
+def _postgresql(state: str | None) -> Verdict:
+    """An error without a SQLSTATE did not come from the server, so the connection failed."""
+    return FAILED if not state or state.startswith(_SERVER_STATES) else ANSWERED
+
+
+def _sqlite(error: Any) -> Verdict:
+    # SQLITE_ERROR is a mistake in the statement. The rest are locks, full disks and bad files.
+    return ANSWERED if error.sqlite_errorname == "SQLITE_ERROR" else FAILED
+
+
+def _redis(error: Any) -> Verdict:
+    # These have no class of their own: a script that blocks the server, a disk that it cannot
+    # write to, and too few replicas.
+    return FAILED if error.args[0].startswith(("BUSY ", "MISCONF ", "NOREPLICAS ")) else ANSWERED
+
+
+def _redis_watch(error: Any) -> Verdict:
+    # The same class is raised when the connection is lost during WATCH.
+    return ANSWERED if error.args[0].startswith("Watched variable changed") else FAILED
+
+
+_HTTPX: dict[str, Verdict | Reader | Wraps] = {
+    "TransportError": FAILED,
+    "PoolTimeout LocalProtocolError UnsupportedProtocol InvalidURL": CLIENT_FAULT,
+}
+
+# For each top-level package, the names of its classes and what they mean. An error is looked up by
+# its class and then by each base class, until an entry can tell.
+LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
+    "builtins": {
+        # This covers urllib, azure-core, OpenAI, Anthropic, Starlette and the clients below.
+        "Exception": _http,
+        "ConnectionError": lambda error: _http(error) or FAILED,
+        "TimeoutError": FAILED,
+    },
+    "socket": {"gaierror": FAILED},
+    "ssl": {"SSLError": FAILED},
+    "grpc": {"RpcError": _grpc},
+    # HTTP clients
+    "httpx": _HTTPX,
+    "httpx2": _HTTPX,
+    "requests": {
+        "ConnectionError Timeout": FAILED,
+        "MissingSchema InvalidSchema InvalidURL": CLIENT_FAULT,
+    },
+    "aiohttp": {
+        "ClientResponseError": _aiohttp,
+        "ClientConnectionError ClientHttpProxyError": FAILED,
+        "InvalidURL": CLIENT_FAULT,
+    },
+    # Cloud and LLM SDKs
+    "botocore": {
+        "ClientError": _aws,
+        "ConnectionError HTTPClientError": FAILED,
+        "ParamValidationError": CLIENT_FAULT,
+    },
+    "boto3": {"S3UploadFailedError": Wraps("__context__")},
+    "google": {"GoogleAPICallError": _google},
+    "azure": {"AzureError": Wraps("inner_exception")},
+    "openai": {"LengthFinishReasonError ContentFilterFinishReasonError": ANSWERED},
+    # Databases. "DB-API" stands for any package whose errors descend from a `DatabaseError`.
+    "DB-API": {"IntegrityError DataError ProgrammingError NotSupportedError": ANSWERED},
+    "psycopg": {"Error": lambda error: _postgresql(error.sqlstate)},
+    "psycopg2": {"Error": lambda error: _postgresql(error.pgcode)},
+    "asyncpg": {"PostgresError": lambda error: _postgresql(error.sqlstate)},
+    "sqlite3": {"OperationalError": _sqlite},
+    "sqlalchemy": {
+        "NoResultFound MultipleResultsFound StaleDataError ObjectDeletedError": ANSWERED,
+        "TimeoutError": CLIENT_FAULT,  # The wait for a pooled connection ran out.
+    },
+    "redis": {
+        "ResponseError": _redis,
+        "WatchError": _redis_watch,
+        "LockError": ANSWERED,
+        "ConnectionError TimeoutError OutOfMemoryError ClusterDownError": FAILED,
+        "DataError MaxConnectionsError": CLIENT_FAULT,
+    },
+    # Web frameworks
+    "django": {
+        "Http404 PermissionDenied BadRequest SuspiciousOperation ValidationError": ANSWERED,
+        "ObjectDoesNotExist MultipleObjectsReturned": ANSWERED,
+    },
+    "werkzeug": {"HTTPException": lambda error: _http_verdict(error.code, None)},
+}
+
+
+def read(error: Any) -> Verdict | None:
+    """What the table says of this error by itself, or None if it does not know the error."""
+    for entry in _entries(type(error)).judges:
+        try:
+            if verdict := entry if isinstance(entry, Verdict) else entry(error):
+                return verdict
+        except Exception:
+            continue  # A subclass or another version of the library may lack what is read.
+    return None
+
+
+def cause_of(error: Any) -> Exception | None:
+    """The error that this one explicitly wraps. A cancellation is not a cause."""
+    try:
+        cause = error.__cause__
+        if cause is None and (unwrap := _entries(type(error)).unwrap):
+            cause = unwrap(error)
+    except Exception:
+        return None
+    return cause if isinstance(cause, Exception) else None
+
+
+class _Entries(NamedTuple):
+    judges: tuple[Verdict | Reader, ...]
+    unwrap: Callable[[Any], Any] | None
+
+
+# The cache is bounded because some libraries, botocore among them, make classes as they run.
+@lru_cache(maxsize=512)
+def _entries(kind: type) -> _Entries:
+    is_db_api = any(base.__name__ == "DatabaseError" for base in kind.__mro__)
+    found = [
+        entry
+        for base in kind.__mro__
+        for package in (str(base.__module__).partition(".")[0], "DB-API" if is_db_api else "")
+        for names, entry in LIBRARIES.get(package, {}).items()
+        if base.__name__ in names.split()
+    ]
+    return _Entries(
+        tuple(entry for entry in found if not isinstance(entry, Wraps)),
+        next((attrgetter(entry.attribute) for entry in found if isinstance(entry, Wraps)), None),
+    )
