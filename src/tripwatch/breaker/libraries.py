@@ -68,11 +68,8 @@ def _aiohttp(error: Any) -> Verdict | None:
 def _aws(error: Any) -> Verdict | None:
     code = error.response.get("Error", {}).get("Code")
     head = error.response.get("ResponseMetadata", {})
-    # An error in an event stream comes without a status, and with its code in camel case.
-    code = code[:1].upper() + code[1:] if isinstance(code, str) else None
-    if is_aws_throttle(code):
-        return _http_verdict(400, head.get("HTTPHeaders"), code)
-    return _http_verdict(head.get("HTTPStatusCode"), head.get("HTTPHeaders"))
+    throttle = code if is_aws_throttle(code) else None
+    return _http_verdict(head.get("HTTPStatusCode"), head.get("HTTPHeaders"), throttle)
 
 
 # Some Google APIs, such as BigQuery, throttle with a 403 and one of these reasons.
@@ -193,9 +190,10 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
 }
 
 
-def read(error: Any) -> Verdict | None:
+def read(error: BaseException) -> Verdict | None:
     """What the table says of this error by itself, or None if it does not know the error."""
-    for entry in _entries(type(error)).judges:
+    kind: type = type(error)
+    for entry in _entries(kind).judges:
         try:
             if verdict := entry if isinstance(entry, Verdict) else entry(error):
                 return verdict
@@ -204,11 +202,12 @@ def read(error: Any) -> Verdict | None:
     return None
 
 
-def cause_of(error: Any) -> Exception | None:
+def cause_of(error: BaseException) -> Exception | None:
     """The error that this one explicitly wraps. A cancellation is not a cause."""
+    kind: type = type(error)
     try:
         cause = error.__cause__
-        if cause is None and (unwrap := _entries(type(error)).unwrap):
+        if cause is None and (unwrap := _entries(kind).unwrap):
             cause = unwrap(error)
     except Exception:
         return None
