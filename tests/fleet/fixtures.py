@@ -45,14 +45,14 @@ class Fleet:
     def settle(self):
         """Wait until Redis has heard all that has happened, and the members all that it said."""
         for _ in range(2):
-            workers = [store._worker for store in self.stores.values() if store.connected]
+            threads = [store._thread for store in self.stores.values() if store.connected]
             for _ in range(2):  # The first exchange may have begun before now.
-                beats = [worker._last_beat for worker in workers]
-                for worker in workers:
-                    worker._wants_beat = True
-                    worker._inbox.put(None)
-                for worker, beat in zip(workers, beats, strict=True):
-                    eventually(lambda worker=worker, beat=beat: worker._last_beat > beat)
+                beats = [thread._last_heartbeat for thread in threads]
+                for thread in threads:
+                    thread._wants_heartbeat = True
+                    thread._inbox.put(None)
+                for thread, beat in zip(threads, beats, strict=True):
+                    eventually(lambda thread=thread, beat=beat: thread._last_heartbeat > beat)
 
     def order(self, action, duration=600, reason="", name="api"):
         give_order(self.server, name, action, duration, reason, "ops@desk")
@@ -65,7 +65,7 @@ class Fleet:
 
     def line(self):
         """The breakers in the order of their turns."""
-        by_id = {store._worker.me: breaker for breaker, store in self.stores.items()}
+        by_id = {store._thread.process_id: breaker for breaker, store in self.stores.items()}
         return [by_id[each] for each in self.record()["outage"]["line"]]
 
     def advance(self, seconds):

@@ -47,7 +47,7 @@ def test_format_1_is_still_read(fleet):
         lambda: read_circuits(server)[0].name == "mail" and read_circuits(server)[0].state == "open"
     )
     update = read_update(json.dumps(SAMPLE["message"]), now=0)
-    assert (update.name, update.record.order.action, update.record.order.expires) == (
+    assert (update.name, update.record.override.action, update.record.override.expires) == (
         "search",
         "reset",
         540,
@@ -84,7 +84,7 @@ def test_what_is_written_is_format_1_and_every_key_expires(fleet):
 
 
 def test_a_wait_does_not_grow_when_rediss_clock_is_set_back():
-    moment = Moment(SAMPLE["now"] - 3_600_000, ours=0)
+    moment = Moment(SAMPLE["now"] - 3_600_000, monotonic=0)
     assert read_record(json.dumps(CIRCUITS["payments"]), moment).outage.probe_at == pytest.approx(
         601
     )

@@ -13,7 +13,7 @@ from tests.fleet.fixtures import all_become, states
 from tests.redis_server import RedisServer
 from tests.support import eventually, fail, run_python
 from tripwatch import BreakerGroup, CircuitBreaker, CircuitOpenError
-from tripwatch.fleet import RedisStore, worker
+from tripwatch.fleet import RedisStore, thread
 
 
 def store_logs(signals):
@@ -22,8 +22,8 @@ def store_logs(signals):
 
 @pytest.fixture
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(worker, "HEARTBEAT", 0.1)
-    monkeypatch.setattr(worker, "SETTLING", 0.3)
+    monkeypatch.setattr(thread, "HEARTBEAT", 0.1)
+    monkeypatch.setattr(thread, "SETTLING", 0.3)
 
 
 @pytest.mark.parametrize(("mishap", "cure"), [("kill", "restart"), ("pause", "resume")])
@@ -38,8 +38,8 @@ def test_without_redis_a_circuit_trips_locally_says_so_once_and_rejoins(
     assert breaker.state == "open"
     eventually(lambda: not store.connected)
     for _ in range(2 if mishap == "kill" else 1):
-        tried = store._worker._last_beat
-        eventually(lambda tried=tried: store._worker._last_beat > tried)
+        tried = store._thread._last_heartbeat
+        eventually(lambda tried=tried: store._thread._last_heartbeat > tried)
     getattr(fleet.redis, cure)()
     eventually(lambda: len(store_logs(signals)) > 1)
     assert [
@@ -282,7 +282,7 @@ def test_forked_children_are_members_of_their_own(fleet):
 
 
 def test_traffic_does_not_grow_with_the_calls(fleet, monkeypatch):
-    monkeypatch.setattr(worker, "HEARTBEAT", 1000)
+    monkeypatch.setattr(thread, "HEARTBEAT", 1000)
     (breaker,) = fleet.join_all("a", telemetry=None)
 
     def commands():
@@ -296,7 +296,7 @@ def test_traffic_does_not_grow_with_the_calls(fleet, monkeypatch):
 
 
 def test_news_of_one_circuit_does_not_fetch_the_records_of_all(fleet, monkeypatch):
-    monkeypatch.setattr(worker, "CATCH_UP", 20)
+    monkeypatch.setattr(thread, "CATCH_UP", 20)
     breakers = fleet.join_all("aaa")
     fleet.redis.client.config_resetstat()
     fail(breakers[0], 3)

@@ -61,7 +61,7 @@ def test_the_turn_rotates_between_hosts_and_those_who_wait_do_not_flap(fleet):
         probers.append(prober)
         assert [each for each in breakers if len(fleet.changes[each]) > before[each]] == [prober]
     assert set(probers) == set(breakers)
-    hosts = "".join(fleet.stores[each]._worker.me[0] for each in probers)
+    hosts = "".join(fleet.stores[each]._thread.process_id[0] for each in probers)
     assert hosts in ("ababab", "bababa")
 
 

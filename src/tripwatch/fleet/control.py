@@ -1,17 +1,16 @@
 """An operator's side of the fleet: reading its state, and giving orders."""
 
-import secrets
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
+from tripwatch.control import overrides
 from tripwatch.core import checks
-from tripwatch.fleet.records import Order, Record
+from tripwatch.fleet.records import Record, write_override
 from tripwatch.fleet.server import Server, as_text
 
-RESET_LIFE = 60.0
 _STATES = ("open", "half_open", "closed", "forced_open", "forced_closed")
 
 
@@ -55,7 +54,7 @@ def read_circuits(server: Server) -> list[Circuit]:
 
 
 def give_order(
-    server: Server, name: str, action: str, duration: float | None, reason: str, by: str
+    server: Server, name: str, action: Any, duration: float | None, reason: str, by: str
 ) -> int:
     """Returns how many processes have the breaker."""
     circuits = {circuit.name: circuit for circuit in read_circuits(server)}
@@ -64,11 +63,8 @@ def give_order(
         name.isprintable() and server.client.exists(f"{server.prefix}hosts:{name}")
     ):
         raise UnknownNameError(_unknown(name, list(circuits), server.namespace))
-    now = time.monotonic()
-    expires = now + (duration or RESET_LIFE)
-    words = checks.printable(reason), checks.printable(by)
-    order = Order(secrets.token_hex(8), action, *words, at=now, expires=expires)
-    server.ask(reports=[order.as_report(name, "order", now)])
+    override = overrides.Override.new(action, duration, reason, by)
+    server.ask(reports=[write_override(name, override, "order", time.monotonic())])
     return sum(circuits[name].processes.values()) if name in circuits else 0
 
 
@@ -116,7 +112,7 @@ def _circuit(name: str, record: Record, processes: list[tuple[str, str]], now: f
     outage, order = record
     state, reason, next_probe_in, trace_id, override = "closed", None, None, None, None
     if order and order.action != "reset":
-        state, reason = "open" if order.action == "open" else "closed", order.words
+        state, reason = "open" if order.action == "open" else "closed", order.description
         override = Override(state, order.by, order.reason, round(order.expires - now, 3))
     elif outage and not outage.over:
         state, reason = "open" if now < outage.probe_at else "half_open", outage.reason

@@ -1,16 +1,16 @@
-"""One breaker's side of the fleet: what it has to report, and what it does about the news.
+"""One breaker's side of the fleet: what it reports, and how it follows the fleet's record.
 
-Nothing here needs renewing. A held circuit knows when its own turn comes if it hears no more,
-so it probes by itself when the prober or Redis goes away.
+A circuit that is held open is always given the time of its own turn. So it probes by itself if the
+probing process or Redis goes away.
 """
 
 import math
 import time
 
 from tripwatch.breaker.sharing import SharedCircuit
+from tripwatch.control.overrides import OverrideTracker
 from tripwatch.core.backoff import jitter_source
 from tripwatch.core.states import HALF_OPEN
-from tripwatch.fleet.orders import Orders
 from tripwatch.fleet.records import Record, Report, SharedOutage, milliseconds, write_trace
 from tripwatch.telemetry.changes import TracedOrigin
 
@@ -31,7 +31,7 @@ SPARSE_AFTER = 2.0
 class Link:
     """Used by one thread at a time: the one that attaches it, and then the store's.
 
-    It reads the machine rather than its announcements, which may be still on their way.
+    It reads the circuit's state, and not its state changes, which may be delivered late.
     """
 
     def __init__(self, name: str) -> None:
@@ -39,18 +39,18 @@ class Link:
         self.made = self.last_call = time.monotonic()
         self.outage: SharedOutage | None = None
         """The shared outage that the circuit is open for."""
-        self._orders = Orders(since=self.made)
-        self._seen: object = None
-        self._terms: tuple[object, int] | None = None
-        """The outage's stamp and this process's place in line, when the circuit was last held."""
+        self._overrides = OverrideTracker(TracedOrigin())
+        self._last_progress: object = None
+        self._held_for: tuple[object, int] | None = None
+        """The outage's version and this process's place in line, when the circuit was last held."""
         self._lease: tuple[object, float] = None, 0.0
         """The last turn in which it probed, and when that began."""
-        self._close_at = self.look_at = math.inf
-        self.start_afresh()
+        self._close_at = self.check_at = math.inf
+        self.reset()
 
-    def start_afresh(self) -> None:
-        self.is_stirred = True
-        """Set by any thread, to have the store's thread look."""
+    def reset(self) -> None:
+        self.is_dirty = True
+        """Set by any thread, to have the store's thread check the circuit."""
         self.unsent: Report | None = None
         self._stale_at = self._renew_at = -math.inf
         self._calls = 0
@@ -60,18 +60,18 @@ class Link:
         if calls != self._calls or under_way:
             self._calls, self.last_call = calls, now
 
-    # Speaking
+    # Reporting to the fleet
 
     def _notice_own_change(self, circuit: SharedCircuit, now: float) -> None:
-        if _progress(circuit) != self._seen:
-            self.unsent, self._terms = self._about(self.outage), None
+        if _progress(circuit) != self._last_progress:
+            self.unsent, self._held_for = self._new_report(self.outage), None
             self._stale_at = now + STALE_AFTER
             if circuit.outage:
                 self.unsent["kind"] = "failed"
             else:
                 self.unsent |= {"kind": "closed", "recovered": circuit.has_recovered}
                 self.outage = None
-        # A shadow's settings are on trial, so it follows the fleet and has no say in it.
+        # Settings in shadow mode are on trial, so the breaker follows the fleet but does not vote.
         if circuit.is_shadow:
             self.unsent = None
         # A failure is evidence for a while. A recovery is true until the next change.
@@ -88,7 +88,7 @@ class Link:
             own, rounds, wait = circuit.outage, circuit.failed_rounds, circuit.wait
         if not may_vote or own is None:
             return None
-        trace = write_trace(span) if (span := circuit.trip_span()) else ""
+        trace = write_trace(circuit.trip_span())
         numbers = {"wait": milliseconds(wait), "rounds": rounds}
         return {**self.unsent, **numbers, "reason": own.reason, "trace": trace}
 
@@ -104,56 +104,64 @@ class Link:
             if circuit.now() - self._lease[1] > LONGEST_PROBE:
                 return None
         self._renew_at = now + RENEW_EVERY
-        return {**self._about(self.outage), "kind": "probing"}
+        return {**self._new_report(self.outage), "kind": "probing"}
 
-    def volunteer(
-        self, circuit: SharedCircuit, record: Record, me: str, now: float
+    def ask_for_turn(
+        self, circuit: SharedCircuit, record: Record, process: str, now: float
     ) -> Report | None:
         """Ask for a place in the line of probers, which is for processes with calls to make."""
         outage = record.at(now).outage
-        if outage is None or outage.over or me in outage.line or len(outage.line) >= LONGEST_LINE:
+        if (
+            outage is None
+            or outage.over
+            or process in outage.line
+            or len(outage.line) >= LONGEST_LINE
+        ):
             return None
         if self.outage is None or circuit.is_shadow or now - self.last_call > IDLE_AFTER:
             return None
-        return {**self._about(outage), "kind": "waiting"}
+        return {**self._new_report(outage), "kind": "waiting"}
 
-    def _about(self, outage: SharedOutage | None) -> Report:
+    def _new_report(self, outage: SharedOutage | None) -> Report:
         return {"name": self.name} | ({"outage": outage.id, "turn": outage.turn} if outage else {})
 
-    # Listening
+    # Following the fleet
 
-    def follow(self, circuit: SharedCircuit, record: Record, me: str) -> None:
-        """Bring the circuit into line with the fleet. An empty record sets it free."""
+    def follow(self, circuit: SharedCircuit, record: Record, process: str) -> None:
+        """Bring the circuit into line with the fleet. With an empty record it decides alone."""
         with circuit.locked():
             now = time.monotonic()
             self._notice_own_change(circuit, now)
-            outage, order = record.at(now)
-            if order and self._orders.obey(circuit, order, now):
+            outage, override = record.at(now)
+            if override and self._overrides.apply(circuit, override, now):
                 self.outage = self.unsent = None
             if outage is None:
-                self._set_free(circuit)
+                self._held_for = None
+                circuit.end_standby()
             elif outage.over:
                 self._end(circuit, outage, now)
             elif self.unsent is None:
-                self._hold(circuit, outage, me, now)
-            self._seen = _progress(circuit)
+                self._hold(circuit, outage, process, now)
+            self._last_progress = _progress(circuit)
             if self.outage is None or outage is None or not outage.over:
                 self._close_at = math.inf
-            self.look_at = self._close_at
+            self.check_at = self._close_at
             # A probe can start without a change of state, so a half-open circuit is watched.
             if outage and self.outage and circuit.state is HALF_OPEN:
-                self.look_at = min(self.look_at, now + WATCH_EVERY)
+                self.check_at = min(self.check_at, now + WATCH_EVERY)
 
-    def _hold(self, circuit: SharedCircuit, outage: SharedOutage, me: str, now: float) -> None:
+    def _hold(self, circuit: SharedCircuit, outage: SharedOutage, process: str, now: float) -> None:
         if circuit.forcing:
-            self._terms = None
+            self._held_for = None
             return
         self.outage = outage
         # Turns that go unused are offered to 1, 2, 4 and 7 more processes, and then to all.
-        place = outage.line.index(me) if me in outage.line else LONGEST_LINE + 1
-        if (terms := (outage.stamp, place)) == self._terms or self._keeps_its_turn(circuit, now):
+        place = outage.line.index(process) if process in outage.line else LONGEST_LINE + 1
+        if (held_for := (outage.version, place)) == self._held_for or self._keeps_its_turn(
+            circuit, now
+        ):
             return
-        self._terms = terms
+        self._held_for = held_for
         my_turn = max(outage.probe_at, outage.busy_until) + TURN * place.bit_length()
         # A probe that has begun is left to finish, or a slow one might never close the circuit.
         has_begun = circuit.probing_since is not None or circuit.probes_passed
@@ -165,8 +173,8 @@ class Link:
         circuit.adopt_failed_rounds(outage.rounds)
 
     def _keeps_its_turn(self, circuit: SharedCircuit, now: float) -> bool:
-        """Or a sick and busy process would take every turn before this one had a call."""
-        was_first = self._terms is not None and self._terms[1] == 0
+        """Otherwise an unhealthy, busy process would take every turn before this one had a call."""
+        was_first = self._held_for is not None and self._held_for[1] == 0
         return was_first and now - self.last_call > SPARSE_AFTER and circuit.may_probe
 
     def _end(self, circuit: SharedCircuit, outage: SharedOutage, now: float) -> None:
@@ -179,10 +187,6 @@ class Link:
             if circuit.outage:
                 origin = TracedOrigin(span_context=outage.origin)
                 circuit.close("the fleet's probes passed", origin, with_ramp_up=True)
-
-    def _set_free(self, circuit: SharedCircuit) -> None:
-        self._terms = None
-        circuit.end_standby()
 
 
 def _progress(circuit: SharedCircuit) -> object:

@@ -1,4 +1,4 @@
-"""How many must see a trip for themselves before it spreads."""
+"""How much of a fleet must trip before the rest follows."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,17 @@ from tripwatch.core import checks
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Quorum:
-    """All three must hold."""
+    """How much of a fleet must trip before the circuit opens for all. All three must hold.
+
+    Args:
+        processes: The least number of processes.
+        hosts: The least number of hosts, or every host that has the breaker if they are fewer.
+        share: The least share, from 0 to 1, of the hosts that called it in the last minute.
+    """
 
     processes: int = 2
     hosts: int = 2
-    """Or every host that runs the breaker, where there are fewer."""
     share: float = 0.25
-    """Of the hosts with recent calls."""
 
     def __post_init__(self) -> None:
         checks.count("processes", self.processes)

@@ -1,24 +1,62 @@
-"""The stored format, checked and turned into this process's own time as it is read."""
+"""The stored format. It is checked, and turned into this process's own time, as it is read."""
 
-import json
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
+import msgspec
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from tripwatch.core import checks
+from tripwatch.control.overrides import Action, Override
+from tripwatch.core.checks import MAX_SECONDS, printable
 
 FORMAT = 1
 LARGEST = 65_536
-ACTIONS = ("open", "close", "reset")
 
 _TRACE = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
 
 T = TypeVar("T")
+Whole = Annotated[int, msgspec.Meta(ge=0, lt=10**14)]
 
 Report = dict[str, object]
-"""What is said to the script about one circuit."""
+"""What is sent to the script about one circuit."""
+
+
+class _StoredOutage(msgspec.Struct):
+    id: str
+    reason: str
+    trace: str
+    host: str
+    at: Whole
+    wait: Whole
+    turn: Whole
+    rounds: Whole
+    line: list[str]
+    busy: Whole
+    over: bool
+    expires: Whole
+
+
+class _StoredOverride(msgspec.Struct):
+    id: str
+    action: Action
+    reason: str
+    by: str
+    at: Whole
+    expires: Whole
+
+
+class _StoredRecord(msgspec.Struct):
+    outage: _StoredOutage | None = None
+    order: _StoredOverride | None = None
+
+
+class _StoredUpdate(msgspec.Struct):
+    previous: Whole
+    revision: Whole
+    now: Whole
+    name: str
+    record: _StoredRecord
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,44 +74,25 @@ class SharedOutage:
     busy_until: float
     """While a probe is in flight, nobody else's turn begins before this."""
     line: tuple[str, ...]
-    stamp: tuple[str, int, int]
+    """The processes that wait to probe, in the order of their turns."""
+    version: tuple[str, int, int]
     """Changes whenever the times do."""
     over: bool
     expires: float
-
-
-@dataclass(frozen=True, slots=True)
-class Order:
-    """What an operator said."""
-
-    id: str
-    action: str
-    reason: str
-    by: str
-    at: float
-    expires: float
-
-    @property
-    def words(self) -> str:
-        return f"{self.reason} (by {self.by})" if self.reason else f"by {self.by}"
-
-    def as_report(self, name: str, kind: str, now: float) -> Report:
-        words = {"id": self.id, "action": self.action, "reason": self.reason, "by": self.by}
-        times = {"age": milliseconds(now - self.at), "life": milliseconds(self.expires - now)}
-        return {"name": name, "kind": kind, **words, **times}
 
 
 class Record(NamedTuple):
     """What the fleet knows of one circuit."""
 
     outage: SharedOutage | None = None
-    order: Order | None = None
+    override: Override | None = None
 
     def at(self, now: float) -> "Record":
-        outage, order = self
+        """Without what has expired."""
+        outage, override = self
         return Record(
             outage if outage and outage.expires > now else None,
-            order if order and order.expires > now else None,
+            override if override and override.expires > now else None,
         )
 
 
@@ -87,34 +106,47 @@ class Update(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """One instant by Redis's clock and by ours. No host's wall clock is ever read."""
+    """One instant by Redis's clock and by this process's. No host's wall clock is needed."""
 
-    theirs: int
-    ours: float
+    redis_milliseconds: int
+    monotonic: float
 
-    def convert(self, data: object, key: str) -> float:
-        ahead = (_whole(data, key) - self.theirs) / 1000
-        return self.ours + min(ahead, checks.MAX_SECONDS)
+    def convert(self, milliseconds: int) -> float:
+        return self.monotonic + min((milliseconds - self.redis_milliseconds) / 1000, MAX_SECONDS)
 
-    def past(self, data: object, key: str) -> float:
+    def past(self, milliseconds: int) -> float:
         """Never in the future, even if Redis's own clock has been set back."""
-        return min(self.convert(data, key), self.ours)
+        return min(self.convert(milliseconds), self.monotonic)
+
+
+def decode(text: bytes | str, kind: type[T]) -> T:
+    """Raises `ValueError` for anything that is not in the format."""
+    if len(text) > LARGEST:
+        raise ValueError("too long for a record")
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError("not in the stored format") from error
 
 
 def read_record(text: bytes | str, moment: Moment) -> Record:
-    """Raises `ValueError` for anything that is not in the format, as `read_update` does."""
-    return _record(_json(text), moment)
+    return _record(decode(text, _StoredRecord), moment)
 
 
 def read_update(text: bytes | str, now: float) -> Update:
-    data = _json(text)
-    record = _record(_field(data, "record", dict), Moment(_whole(data, "now"), now))
-    name = _field(data, "name", str)
-    return Update(_whole(data, "previous"), _whole(data, "revision"), name, record)
+    stored = decode(text, _StoredUpdate)
+    record = _record(stored.record, Moment(stored.now, now))
+    return Update(stored.previous, stored.revision, stored.name, record)
 
 
-def write_trace(span: SpanContext) -> str:
-    if not span.is_valid:
+def write_override(name: str, override: Override, kind: str, now: float) -> Report:
+    texts = {key: getattr(override, key) for key in ("id", "action", "reason", "by")}
+    times = {"age": milliseconds(now - override.at), "life": milliseconds(override.expires - now)}
+    return {"name": name, "kind": kind, **texts, **times}
+
+
+def write_trace(span: SpanContext | None) -> str:
+    if span is None or not span.is_valid:
         return ""
     return f"{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
 
@@ -123,35 +155,30 @@ def milliseconds(seconds: float) -> int:
     return max(0, round(seconds * 1000))
 
 
-def _record(data: dict[str, Any], moment: Moment) -> Record:
-    return Record(
-        _outage(data["outage"], moment) if "outage" in data else None,
-        _order(data["order"], moment) if "order" in data else None,
-    )
+def _record(stored: _StoredRecord, moment: Moment) -> Record:
+    outage = _outage(stored.outage, moment) if stored.outage else None
+    if (order := stored.order) is None:
+        return Record(outage)
+    texts = printable(order.reason), printable(order.by)
+    times = moment.past(order.at), moment.convert(order.expires)
+    return Record(outage, Override(order.id, order.action, *texts, *times))
 
 
-def _outage(data: object, moment: Moment) -> SharedOutage:
+def _outage(stored: _StoredOutage, moment: Moment) -> SharedOutage:
     return SharedOutage(
-        id=_text(data, "id"),
-        reason=_text(data, "reason"),
-        origin=_read_trace(_text(data, "trace")),
-        host=_text(data, "host"),
-        turn=_whole(data, "turn"),
-        rounds=_whole(data, "rounds"),
-        probe_at=moment.past(data, "at") + min(_whole(data, "wait") / 1000, checks.MAX_SECONDS),
-        busy_until=min(moment.convert(data, "busy"), moment.ours + 1),
-        line=tuple(checks.printable(str(process)) for process in _field(data, "line", list)),
-        stamp=(_text(data, "id"), _whole(data, "turn"), _whole(data, "busy")),
-        over=_field(data, "over", bool),
-        expires=moment.convert(data, "expires"),
+        id=stored.id,
+        reason=printable(stored.reason),
+        origin=_read_trace(stored.trace),
+        host=stored.host,
+        turn=stored.turn,
+        rounds=stored.rounds,
+        probe_at=moment.past(stored.at) + min(stored.wait / 1000, MAX_SECONDS),
+        busy_until=min(moment.convert(stored.busy), moment.monotonic + 1),
+        line=tuple(stored.line),
+        version=(stored.id, stored.turn, stored.busy),
+        over=stored.over,
+        expires=moment.convert(stored.expires),
     )
-
-
-def _order(data: object, moment: Moment) -> Order:
-    if (action := _text(data, "action")) not in ACTIONS:
-        raise ValueError("unknown action")
-    at, expires = moment.past(data, "at"), moment.convert(data, "expires")
-    return Order(_text(data, "id"), action, _text(data, "reason"), _text(data, "by"), at, expires)
 
 
 def _read_trace(text: str) -> SpanContext | None:
@@ -159,30 +186,3 @@ def _read_trace(text: str) -> SpanContext | None:
         return None
     trace_id, span_id, flags = (int(part, 16) for part in match.groups())
     return SpanContext(trace_id, span_id, is_remote=True, trace_flags=TraceFlags(flags))
-
-
-def _json(text: bytes | str) -> dict[str, Any]:
-    try:
-        data = json.loads(text) if len(text) <= LARGEST else None
-    except RecursionError:
-        data = None
-    if not isinstance(data, dict):
-        raise ValueError("not a JSON object of a record's size")
-    return data
-
-
-def _field(data: object, key: str, kind: type[T]) -> T:
-    value = data.get(key) if isinstance(data, dict) else None
-    if type(value) is not kind:
-        raise ValueError(f"{key} is not a {kind.__name__}")
-    return value
-
-
-def _text(data: object, key: str) -> str:
-    return checks.printable(_field(data, key, str))
-
-
-def _whole(data: object, key: str) -> int:
-    if not 0 <= (value := _field(data, key, int)) < 10**14:
-        raise ValueError(f"{key} is out of range")
-    return value

@@ -1,9 +1,10 @@
 -- Every decision that a fleet makes together: atomic, and by one clock. Times are milliseconds.
 -- KEYS[1] is the namespace's `circuits` hash and ARGV[1] a request in JSON.
 -- The reply is {revision, now, 1 if the sender must introduce itself again, circuits or nothing}.
+-- An operator's override is stored under the key `order`.
 
 local ALIVE = 5000      -- a process without a heartbeat is gone after this
-local RECENT = 60000    -- how long calls, and news that nobody follows up, are remembered
+local RECENT = 60000    -- how long calls, and an outage that nobody reports on, are remembered
 local VOTE = 30000      -- how long a failure is evidence
 local LEASE = 1000      -- how far a probe in flight puts off the other turns
 local LINE = 15         -- the longest line of probers
@@ -12,7 +13,7 @@ local LARGEST = 32768   -- the longest record, in bytes
 local circuits = KEYS[1]
 local prefix = string.sub(circuits, 1, -#'circuits' - 1)
 local request = cjson.decode(ARGV[1])
-local me = request.process
+local sender = request.process
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
@@ -82,7 +83,7 @@ local function count(set)
   return redis.call('ZCARD', prefix .. set)
 end
 
-local function enrol(set, member, life)
+local function add_member(set, member, life)
   -- Only a new member makes the set grow, so that is the time to clear out the old.
   if call('ZADD', prefix .. set, now + life, member) == 1 then count(set) end
   redis.call('PEXPIRE', prefix .. set, life)
@@ -120,13 +121,13 @@ end
 local function pass_the_turn(name, record, failure)
   local outage, line = record.outage, {}
   -- Those ahead of the sender let their turn go by. They line up again if they have calls.
-  for place = (place_of(me, outage.line) or #outage.line) + 1, #outage.line do
+  for place = (place_of(sender, outage.line) or #outage.line) + 1, #outage.line do
     line[#line + 1] = outage.line[place]
   end
   -- A long line leaves the place to a process that is not in it yet.
-  if #line < LINE / 2 then line[#line + 1] = me end
+  if #line < LINE / 2 then line[#line + 1] = sender end
   for place, process in ipairs(line) do
-    if host_of(process) ~= host_of(me) then
+    if host_of(process) ~= host_of(sender) then
       table.insert(line, 1, table.remove(line, place))
       break
     end
@@ -138,15 +139,15 @@ local function pass_the_turn(name, record, failure)
 end
 
 local function vote(name, record, failure)
-  enrol('votes:' .. name, me, VOTE)
+  add_member('votes:' .. name, sender, VOTE)
   local voters, hosts = quorum_for(name)
   if not voters then return end
-  -- The only host so far may be sick. Its outage binds no other, and its votes wait for theirs.
-  local host = hosts == 1 and request.quorum.hosts > 1 and host_of(me) or ''
+  -- The only host so far may be the unhealthy one. Its outage binds no other, and its votes wait for theirs.
+  local host = hosts == 1 and request.quorum.hosts > 1 and host_of(sender) or ''
   if host == '' then redis.call('DEL', prefix .. 'votes:' .. name) end
-  local line = {me}
+  local line = {sender}
   for _, voter in ipairs(voters) do
-    if voter ~= me and #line < LINE then line[#line + 1] = voter end
+    if voter ~= sender and #line < LINE then line[#line + 1] = voter end
   end
   record.outage = {id = string.format('%.0f', math.max(revision + 1, now)), turn = 0, line = line,
                    reason = failure.reason, trace = failure.trace, host = host, over = false}
@@ -155,7 +156,7 @@ end
 
 -- What a process or an operator says of one circuit
 
-local function take_order(name, record, report)
+local function store_override(name, record, report)
   local old, at, expires = record.order, now - report.age, now + report.life
   local is_new = report.kind == 'order'
   if not is_new and old and (old.id == report.id or old.at >= at) then return end
@@ -170,19 +171,19 @@ local function take_order(name, record, report)
   save(name, record)
 end
 
-local function hear(report)
+local function handle(report)
   local name, kind = report.name, report.kind
   local record = parse(call('HGET', circuits, name)) or {}
   local order, outage = record.order, record.outage
   if kind == 'order' or kind == 'restore' then
-    take_order(name, record, report)
+    store_override(name, record, report)
   elseif order and order.action ~= 'reset' then
     return
-  elseif not outage or outage.over or (outage.host ~= '' and outage.host ~= host_of(me)) then
+  elseif not outage or outage.over or (outage.host ~= '' and outage.host ~= host_of(sender)) then
     if kind == 'failed' then vote(name, record, report) end
-    if kind == 'closed' then call('ZREM', prefix .. 'votes:' .. name, me) end
+    if kind == 'closed' then call('ZREM', prefix .. 'votes:' .. name, sender) end
   elseif kind == 'failed' then
-    if outage.host ~= '' then enrol('votes:' .. name, me, VOTE) end
+    if outage.host ~= '' then add_member('votes:' .. name, sender, VOTE) end
     local has_turn = report.outage == outage.id and report.turn == outage.turn
     if has_turn or now >= outage.at + outage.wait then
       if not has_turn then report.rounds = math.max(report.rounds, outage.rounds) end
@@ -197,45 +198,45 @@ local function hear(report)
   elseif kind == 'probing' and report.turn == outage.turn then
     outage.busy, outage.expires = now + LEASE, math.max(outage.expires, now + RECENT)
     save(name, record)
-  elseif kind == 'waiting' and #outage.line < LINE and not place_of(me, outage.line) then
-    outage.line[#outage.line + 1] = me
+  elseif kind == 'waiting' and #outage.line < LINE and not place_of(sender, outage.line) then
+    outage.line[#outage.line + 1] = sender
     save(name, record)
   end
 end
 
 -- The request
 
-local is_stranger = false
-if me then
-  local entry = prefix .. 'process:' .. me
+local is_unknown = false
+if sender then
+  local entry = prefix .. 'process:' .. sender
   if request.leaving then
     redis.call('DEL', entry)
-    call('ZREM', prefix .. 'processes', me)
+    call('ZREM', prefix .. 'processes', sender)
     return {revision, now, 0}
   end
   if request.introduction then
     redis.call('DEL', entry)
     call('HSET', entry, '', 'alive')
   end
-  is_stranger = call('HGET', entry, '') ~= 'alive'
-  if not is_stranger then
+  is_unknown = call('HGET', entry, '') ~= 'alive'
+  if not is_unknown then
     redis.call('PEXPIRE', entry, ALIVE)
-    enrol('processes', me, ALIVE)
+    add_member('processes', sender, ALIVE)
     for name, state in pairs(request.states) do
       if state then redis.call('HSET', entry, name, state) else redis.call('HDEL', entry, name) end
     end
     for name, has_calls in pairs(request.present) do
-      enrol('hosts:' .. name, host_of(me), RECENT)
-      if has_calls then enrol('callers:' .. name, host_of(me), RECENT) end
+      add_member('hosts:' .. name, host_of(sender), RECENT)
+      if has_calls then add_member('callers:' .. name, host_of(sender), RECENT) end
     end
   end
 end
 
-if not is_stranger then
-  for _, report in ipairs(request.reports) do hear(report) end
+if not is_unknown then
+  for _, report in ipairs(request.reports) do handle(report) end
 end
 
-local reply = {revision, now, is_stranger and 1 or 0}
+local reply = {revision, now, is_unknown and 1 or 0}
 -- A sender that is merely behind has the changes on their way, through the channel.
 if not request.revision or request.revision > revision then
   local fields, records = call('HGETALL', circuits), {}

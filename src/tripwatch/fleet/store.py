@@ -1,19 +1,19 @@
-"""The public face of the fleet."""
+"""The store that an application gives to its breakers."""
 
-import atexit
 import socket
 import weakref
 from typing import Self
 
 import redis
 
+from tripwatch._exit import on_exit
 from tripwatch._fork import on_fork
 from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
 from tripwatch.fleet.quorum import Quorum
 from tripwatch.fleet.server import DEFAULT_NAMESPACE, Server
-from tripwatch.fleet.worker import Worker
+from tripwatch.fleet.thread import StoreThread
 
 DEFAULT_QUORUM = Quorum()
 LONGEST_HOST = 128
@@ -25,9 +25,18 @@ _stores: "weakref.WeakSet[RedisStore]" = weakref.WeakSet()
 class RedisStore:
     """Shares circuits with every process that uses the same Redis and namespace.
 
-    Make one for the process, and give it to each breaker as `store`. Redis is spoken to from a
-    background thread, so no call waits on it. Only this constructor does, for at most
-    `join_timeout`, so that the first calls already follow the fleet.
+    Make one for the process, and give it to each breaker as `store`. A background thread talks to
+    Redis, so no call waits on it.
+
+    Args:
+        url_or_client: A `redis://`, `rediss://` or `unix://` URL, or a `redis.Redis` that has a
+            `socket_timeout`.
+        namespace: One for each service and environment, such as "checkout-staging".
+        host: Processes with the same value count as one host. The default is the host name; in
+            containers, give the node's name.
+        quorum: How many processes must trip before the circuit opens for all.
+        join_timeout: How long this constructor waits for the fleet's state, so that the first
+            calls already follow it. None does not wait.
     """
 
     def __init__(
@@ -48,26 +57,26 @@ class RedisStore:
             raise TypeError(f"quorum={quorum!r} is not a Quorum; give Quorum(processes=2), say")
         wait = 0 if join_timeout is None else checks.seconds("join_timeout", join_timeout)
         self._server = Server(url_or_client, namespace)
-        self._worker = Worker(self._server, host, quorum)
-        weakref.finalize(self, self._worker.stop)
+        self._thread = StoreThread(self._server, host, quorum)
+        weakref.finalize(self, self._thread.stop)
         _stores.add(self)
-        self._worker.has_tried.wait(wait)
+        self._thread.has_tried_once.wait(wait)
 
     @property
     def connected(self) -> bool:
         """Whether the last exchange with Redis went well."""
-        return self._worker.health.is_connected
+        return self._thread.health.is_connected
 
     def attach(self, circuit: SharedCircuit) -> None:
         """Called by a breaker that is given this store."""
-        link = self._worker.attach(circuit)
-        # The breaker keeps the store alive in this way, and never the reverse.
-        circuit.subscribe(lambda change: self._worker.stir(link))
+        link = self._thread.attach(circuit)
+        # This also keeps the store alive for as long as the breaker lives.
+        circuit.subscribe(lambda change: self._thread.mark_dirty(link))
 
     def close(self) -> None:
         """Leave the fleet. The breakers go on working, each on its own."""
-        self._worker.stop()
-        self._worker.wait_for_end(LONGEST_GOODBYE)
+        self._thread.stop()
+        self._thread.wait_for_end(LONGEST_GOODBYE)
 
     def __enter__(self) -> Self:
         return self
@@ -81,9 +90,9 @@ class RedisStore:
 
 def _restart_all() -> None:
     for store in list(_stores):
-        if not store._worker.is_stopped:
+        if not store._thread.is_stopped:
             store._server.after_fork()
-            store._worker.start()
+            store._thread.start()
 
 
 def _close_all() -> None:
@@ -93,4 +102,4 @@ def _close_all() -> None:
 
 # Hooks run in the order of their registration, so the circuits have new locks by now.
 on_fork(_restart_all)
-atexit.register(_close_all)
+on_exit(_close_all)

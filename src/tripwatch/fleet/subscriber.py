@@ -1,4 +1,4 @@
-"""Hearing what the script publishes, on a thread that does nothing else."""
+"""Receiving what the script publishes, on a thread that does nothing else."""
 
 import threading
 import time
@@ -9,11 +9,11 @@ from tripwatch.fleet.records import Update, read_update
 from tripwatch.fleet.server import TIMEOUT, Server
 
 
-class Listener:
+class Subscriber:
     """Subscribed once it is made. It ends at the first error; its owner makes another."""
 
-    def __init__(self, server: Server, heard: Callable[[Update], None]) -> None:
-        self._heard = heard
+    def __init__(self, server: Server, on_update: Callable[[Update], None]) -> None:
+        self._on_update = on_update
         self.is_listening = True
         self._subscription = server.client.pubsub()
         try:
@@ -23,7 +23,7 @@ class Listener:
         except BaseException:
             self._subscription.close()
             raise
-        threading.Thread(target=self._listen, name="tripwatch-listener", daemon=True).start()
+        threading.Thread(target=self._listen, name="tripwatch-subscriber", daemon=True).start()
 
     def _listen(self) -> None:
         # Reporting is left to the next heartbeat, which meets the same error if it lasts.
@@ -32,5 +32,5 @@ class Listener:
                 message = self._subscription.get_message(timeout=1.0)
                 if message and message["type"] == "message":
                     with suppress(ValueError):
-                        self._heard(read_update(message["data"], time.monotonic()))
+                        self._on_update(read_update(message["data"], time.monotonic()))
         self.is_listening = False

@@ -1,4 +1,4 @@
-"""The thread that speaks to Redis for one store. Other threads only wake it."""
+"""The thread that talks to Redis for one store. Other threads only wake it."""
 
 import math
 import os
@@ -13,16 +13,16 @@ from queue import Empty, SimpleQueue
 from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.health import Health
+from tripwatch.fleet.heartbeat import HeartbeatDiff
 from tripwatch.fleet.link import Link
-from tripwatch.fleet.listener import Listener
 from tripwatch.fleet.quorum import Quorum
 from tripwatch.fleet.records import Report, Update
-from tripwatch.fleet.roll import Roll
 from tripwatch.fleet.server import Reply, Server
-from tripwatch.fleet.view import NOTHING, View
+from tripwatch.fleet.subscriber import Subscriber
+from tripwatch.fleet.view import View
 
 HEARTBEAT = 1.0
-SOON = 0.1
+HEARTBEAT_GAP = 0.1
 """The least time between heartbeats, however fast breakers are made."""
 CATCH_UP = 0.1
 """How long to wait for changes to come through the channel, before fetching every record."""
@@ -32,7 +32,7 @@ SETTLING = 3.0
 Members = list[tuple[Link, SharedCircuit]]
 
 
-class Worker:
+class StoreThread:
     def __init__(self, server: Server, host: str, quorum: Quorum) -> None:
         self._server, self._host, self._quorum = server, host, quorum
         # A plain dict, because a copy of it is atomic while other threads make breakers.
@@ -42,33 +42,33 @@ class Worker:
         self.start()
 
     def start(self) -> None:
-        """Also in a forked child, which is a new member that knows what its parent knew."""
-        self.me = f"{self._host}/{os.getpid()}-{secrets.token_hex(3)}"
+        """Also called in a forked child, which joins as a new process with its parent's view."""
+        self.process_id = f"{self._host}/{os.getpid()}-{secrets.token_hex(3)}"
         self.health = Health(self._server.address)
-        self.has_tried = threading.Event()
+        self.has_tried_once = threading.Event()
         self._inbox: SimpleQueue[Update | None] = SimpleQueue()
-        self._listener: Listener | None = None
-        self._roll: Roll | None = None
-        self._wants_beat = False
-        self._last_beat = self._next_beat = self._votes_from = -math.inf
+        self._subscriber: Subscriber | None = None
+        self._diff: HeartbeatDiff | None = None
+        self._wants_heartbeat = False
+        self._last_heartbeat = self._next_heartbeat = self._votes_from = -math.inf
         for link in self._links.copy().values():
-            link.start_afresh()
+            link.reset()
         self._thread = threading.Thread(target=self._run, name="tripwatch-store", daemon=True)
         self._thread.start()
 
-    # On other threads, where the collector may have interrupted anything: so no lock is taken.
+    # These run on other threads, perhaps inside the garbage collector, so they take no lock.
 
     def attach(self, circuit: SharedCircuit) -> Link:
         link = Link(circuit.name)
-        link.follow(circuit, self._view.records.get(circuit.name, NOTHING), self.me)
+        link.follow(circuit, self._view[circuit.name], self.process_id)
         self._links[circuit.weak()] = link
-        if not self._wants_beat:
-            self._wants_beat = True
-            self.stir(link)
+        if not self._wants_heartbeat:
+            self._wants_heartbeat = True
+            self.mark_dirty(link)
         return link
 
-    def stir(self, link: Link) -> None:
-        link.is_stirred = True
+    def mark_dirty(self, link: Link) -> None:
+        link.is_dirty = True
         if self._inbox.empty():
             self._inbox.put(None)
 
@@ -80,7 +80,7 @@ class Worker:
         if self._thread is not threading.current_thread():
             self._thread.join(timeout)
 
-    # On its own thread
+    # The rest runs on the store's thread.
 
     def _run(self) -> None:
         while not self.is_stopped:
@@ -90,7 +90,7 @@ class Worker:
         self._follow(self._members())
         if was_connected:
             with suppress(Exception):
-                self._server.ask(process=self.me, leaving=True)
+                self._server.ask(process=self.process_id, leaving=True)
         self._server.disconnect()
 
     def _members(self) -> Members:
@@ -103,28 +103,28 @@ class Worker:
         return members
 
     def _work(self) -> float:
-        """Do what is due, and say when there will be more."""
+        """Do what is due, and return the time at which more will be."""
         members = self._members()
         reports = self._follow(members)
-        if reports or time.monotonic() >= self._beat_at():
+        if reports or time.monotonic() >= self._heartbeat_due():
             self._exchange(reports)
-            self.health.tell([circuit for _, circuit in members])
-            self.has_tried.set()
+            self.health.log_change([circuit for _, circuit in members])
+            self.has_tried_once.set()
             return -math.inf
-        return min([self._beat_at(), *(link.look_at for link, _ in members)])
+        return min([self._heartbeat_due(), *(link.check_at for link, _ in members)])
 
-    def _beat_at(self) -> float:
-        is_early = (self._wants_beat or self._view.needs_replacing) and self.health.is_connected
-        return self._last_beat + SOON if is_early else self._next_beat
+    def _heartbeat_due(self) -> float:
+        is_early = (self._wants_heartbeat or self._view.is_stale) and self.health.is_connected
+        return self._last_heartbeat + HEARTBEAT_GAP if is_early else self._next_heartbeat
 
     def _follow(self, members: Members) -> list[tuple[Link, Report]]:
         now, reports = time.monotonic(), []
         for link, circuit in members:
-            if not (link.is_stirred or link.unsent or link.look_at <= now):
+            if not (link.is_dirty or link.unsent or link.check_at <= now):
                 continue
-            link.is_stirred, link.look_at = False, math.inf
+            link.is_dirty, link.check_at = False, math.inf
             try:
-                link.follow(circuit, self._view.records.get(link.name, NOTHING), self.me)
+                link.follow(circuit, self._view[link.name], self.process_id)
                 if self.health.is_connected:
                     report = link.report(circuit, now, may_vote=now >= self._votes_from)
                     reports += [(link, report)] if report else []
@@ -145,46 +145,46 @@ class Worker:
         if names:
             for link in self._links.copy().values():
                 if link.name in names:
-                    link.is_stirred = True
+                    link.is_dirty = True
 
     def _exchange(self, reports: list[tuple[Link, Report]]) -> None:
-        self._wants_beat = False
+        self._wants_heartbeat = False
         try:
-            if self._listener is None or not self._listener.is_listening:
-                self._listener = Listener(self._server, self._inbox.put)
+            if self._subscriber is None or not self._subscriber.is_listening:
+                self._subscriber = Subscriber(self._server, self._inbox.put)
             reply = self._ask([report for _, report in reports])
             self._catch_up(reply)
         except Exception as error:
-            self.health.lost(error)
+            self.health.failed(error)
             self._go_local()
             self._server.disconnect()
         else:
-            if reply.is_stranger:
-                self._roll, self._wants_beat = None, True
-            if reply.is_stranger or (self.has_tried.is_set() and not self.health.is_connected):
+            if reply.is_unknown:
+                self._diff, self._wants_heartbeat = None, True
+            if reply.is_unknown or (self.has_tried_once.is_set() and not self.health.is_connected):
                 self._votes_from = time.monotonic() + SETTLING
-            self.health.found()
-            for link, _ in () if reply.is_stranger else reports:
-                link.unsent, link.is_stirred = None, True
-        self._last_beat = time.monotonic()
-        self._next_beat = self._last_beat + HEARTBEAT * jitter_source.uniform(0.9, 1.1)
-        self._view.drop_expired(self._last_beat)
+            self.health.succeeded()
+            for link, _ in () if reply.is_unknown else reports:
+                link.unsent, link.is_dirty = None, True
+        self._last_heartbeat = time.monotonic()
+        self._next_heartbeat = self._last_heartbeat + HEARTBEAT * jitter_source.uniform(0.9, 1.1)
+        self._view.drop_expired(self._last_heartbeat)
 
     def _ask(self, reports: list[Report]) -> Reply:
         now, members = time.monotonic(), self._members()
-        is_introduction = self._roll is None
-        self._roll = self._roll or Roll()
-        differences = self._roll.differences(members, now)
+        is_introduction = self._diff is None
+        self._diff = self._diff or HeartbeatDiff()
+        differences = self._diff.differences(members, now)
         offers = (
-            link.volunteer(circuit, self._view.records.get(link.name, NOTHING), self.me, now)
+            link.ask_for_turn(circuit, self._view[link.name], self.process_id, now)
             for link, circuit in members
         )
         return self._server.ask(
-            process=self.me,
+            process=self.process_id,
             introduction=is_introduction,
-            revision=not self._view.needs_replacing and self._view.revision,
+            revision=not self._view.is_stale and self._view.revision,
             quorum=asdict(self._quorum),
-            reports=[*self._view.lost_orders(now), *reports, *filter(None, offers)],
+            reports=[*self._view.lost_overrides(now), *reports, *filter(None, offers)],
             **differences,
         )
 
@@ -192,22 +192,22 @@ class Worker:
         """Links must not act on a view that is older than their own reports."""
         deadline = time.monotonic() + CATCH_UP
         while reply.records is None and self._view.revision < reply.revision:
-            if self._view.needs_replacing or time.monotonic() >= deadline:
+            if self._view.is_stale or time.monotonic() >= deadline:
                 reply = self._server.ask()
             else:
                 self._read_inbox(until=deadline)
         if reply.records is not None:
             self._view.replace(reply.revision, reply.records)
-            self._stir_all()
+            self._mark_all_dirty()
 
     def _go_local(self) -> None:
         self.health.is_connected = False
-        if self._listener is not None:
-            self._listener.is_listening = False
-        self._roll = None
-        self._view.lose_touch()
-        self._stir_all()
+        if self._subscriber is not None:
+            self._subscriber.is_listening = False
+        self._diff = None
+        self._view.forget_outages()
+        self._mark_all_dirty()
 
-    def _stir_all(self) -> None:
+    def _mark_all_dirty(self) -> None:
         for link in self._links.copy().values():
-            link.is_stirred = True
+            link.is_dirty = True

@@ -9,7 +9,7 @@ REFRESH_EVERY = 20.0
 """A third of the time for which Redis remembers a host."""
 
 
-class Roll:
+class HeartbeatDiff:
     """Made anew whenever Redis may have missed or lost something."""
 
     def __init__(self) -> None:
@@ -24,9 +24,9 @@ class Roll:
         for link, circuit in members:
             states[link.name] = f"{'forced_' * bool(circuit.forcing)}{circuit.state}"
             link.count_calls(circuit, now)
-            told_at, told_of_calls = self._present.get(link.name, (-REFRESH_EVERY * 2, False))
+            sent_at, sent_calls = self._present.get(link.name, (-REFRESH_EVERY * 2, False))
             has_calls = link.last_call > link.made and now - link.last_call < REFRESH_EVERY
-            is_due = now - told_at >= REFRESH_EVERY or (has_calls and not told_of_calls)
+            is_due = now - sent_at >= REFRESH_EVERY or (has_calls and not sent_calls)
             if is_due and not circuit.is_shadow:
                 present[link.name] = has_calls
                 self._present[link.name] = now, has_calls
