@@ -18,9 +18,9 @@ from tests.fleet.member import members
 from tests.redis_server import RedisServer
 from tests.support import eventually
 from tripwatch import CircuitBreaker
+from tripwatch.control.overrides import Override
 from tripwatch.fleet import RedisStore
-from tripwatch.fleet.control import give_order, read_circuits
-from tripwatch.fleet.server import Server
+from tripwatch.fleet.service import FleetService
 
 HOSTS = "aabbccdd"
 OUTAGE = 60
@@ -38,9 +38,9 @@ def when_each_became(group, name, state, since, pause=0.4):
 
 def spread(redis, rounds=20):
     trips, orders = [], []
-    server = Server(redis.url, "default")
+    service = FleetService(redis.url, "default")
     with members(redis.url, HOSTS, open_for=600) as group:
-        eventually(lambda: [each.processes for each in read_circuits(server)] == [{"closed": 8}])
+        eventually(lambda: [each.processes for each in service.circuits()] == [{"closed": 8}])
         for _ in range(rounds):
             since, voters = time.monotonic(), [group[0], group[2]]
             for voter in voters:
@@ -50,9 +50,9 @@ def spread(redis, rounds=20):
             for voter in voters:
                 voter.ask("recover")
             since = time.monotonic()
-            give_order(server, "api", "close", 600, "", "benchmark")
+            service.override("api", Override.new("close", 600, "", "benchmark"))
             orders.append(max(when_each_became(group, "api", "closed", since)) - since)
-            give_order(server, "api", "reset", None, "", "benchmark")
+            service.override("api", Override.new("reset", None, "", "benchmark"))
             time.sleep(0.3)
     print_table(
         f"Time to reach all 8 processes, in ms, over {rounds} rounds",
@@ -222,7 +222,7 @@ def traffic(_, seconds=40):
 
 def memory(redis, processes=1000):
     """Each process is only the introduction that it would send."""
-    server, rows = Server(redis.url, "default"), []
+    server, rows = FleetService(redis.url, "default"), []
     for count, hosts in product((10, 100), (processes // 4, processes)):
         redis.empty()
         empty, names = redis.client.info("memory")["used_memory"], dependencies(count)

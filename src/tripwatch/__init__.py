@@ -27,6 +27,7 @@ from tripwatch.telemetry.config import Telemetry
 
 if TYPE_CHECKING:
     from tripwatch.config import load
+    from tripwatch.control.agent import enable_control
     from tripwatch.export.setup import setup_telemetry
     from tripwatch.fallbacks import fallback
 
@@ -53,13 +54,19 @@ __all__ = [
     "TripRule",
     "When",
     "breakers",
+    "enable_control",
     "fallback",
     "load",
     "setup_telemetry",
 ]
 
 # Loaded on first use, to keep `import tripwatch` quick and free of the SDK.
-_LAZY = {"fallback": "fallbacks", "load": "config", "setup_telemetry": "export.setup"}
+_LAZY = {
+    "enable_control": "control.agent",
+    "fallback": "fallbacks",
+    "load": "config",
+    "setup_telemetry": "export.setup",
+}
 
 if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
 

@@ -4,12 +4,14 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from tests.fleet.fixtures import all_become
 from tests.redis_server import RedisServer
 from tests.support import eventually, fail
+from tripwatch import CircuitOpenError
 from tripwatch.cli import main
 
 
@@ -29,17 +31,51 @@ def rows(table):
     return [re.split(r"\s{2,}", line.strip()) for line in table.splitlines()]
 
 
+def reject(breaker, times):
+    for _ in range(times):
+        with pytest.raises(CircuitOpenError):
+            breaker.call(int)
+
+
+def test_status_says_since_when_how_many_the_trace_and_what_is_in_shadow(fleet, run, signals):
+    breakers = fleet.join_all("aaa")
+    (trial,) = fleet.join_all("a", name="trial", shadow=True)
+    began = time.time()
+    for breaker in [*breakers[:2], trial]:
+        fail(breaker, 3)
+    all_become(breakers, "open")
+    for breaker in breakers:
+        reject(breaker, 4)
+    fail(trial, 5)
+    fleet.settle()
+    api, shadow = json.loads(run("status", "--json"))["circuits"]
+    assert began <= api["since"] <= time.time()
+    assert (api["rejected"], api["cause"]) == (12, "ConnectionError")
+    trips = [span for span in signals.spans if span.name.endswith("state_change api")]
+    assert int(api["trace_id"], 16) in {span.context.trace_id for span in trips}
+    assert (shadow["shadow"], shadow["rejected"], shadow["would_reject"]) == (True, 0, 5)
+    assert rows(run("status"))[2][:2] == ["trial", "shadow open"]
+
+    run("reset", "api")
+    all_become(breakers, "closed")
+    fleet.settle()
+    api, _ = json.loads(run("status", "--json"))["circuits"]
+    assert (api["since"], api["rejected"], api["trace_id"]) == (None, 0, None)
+
+
 def test_status_shows_what_needs_attention_first(fleet, run):
     fleet.join_all("a", name="aardvark")
     sick, _ = fleet.join_all("ab", name="lonely")
     for breaker in [sick, *fleet.join_all("ab", name="payments")]:
         fail(breaker, 3)
+    reject(sick, 2)
     fleet.settle()
     heading, lonely, payments, quiet = rows(run("status"))
-    assert heading == ["NAME", "STATE", "PROCESSES", "HOSTS", "WHY"]
-    assert lonely == ["lonely", "closed", "1 open, 1 closed", "2", "open only on a"]
+    assert heading == ["NAME", "STATE", "PROCESSES", "HOSTS", "SINCE", "REJECTED", "WHY"]
+    assert lonely[:4] == ["lonely", "closed", "1 open, 1 closed", "2"]
+    assert lonely[5:] == ["2", "open only on a; 3 consecutive failures, last: ConnectionError"]
     assert payments[:4] == ["payments", "open", "2 open", "2"]
-    assert re.fullmatch(r"3 consecutive failures, last: \w+; next probe in 1\dm", payments[4])
+    assert re.fullmatch(r"3 consecutive failures, last: \w+; next probe in 1\dm", payments[6])
     assert quiet == ["aardvark", "closed", "1 closed", "1"]
 
 
@@ -67,7 +103,7 @@ def test_names_and_reasons_stay_text(fleet, run):
     all_become([breaker], "open")
     (_, row) = rows(run("status"))
     assert row[0] == name
-    assert row[4].startswith(r"[/x] \x1b[2J\n\udcff é (by ")
+    assert row[-1].startswith(r"[/x] \x1b[2J\n\udcff é (by ")
 
 
 def test_an_unknown_name_suggests_near_ones_and_changes_nothing(fleet, run):
@@ -88,7 +124,8 @@ def test_options_come_before_variables(fleet, run):
     assert "namespace=''" in run("open", "api", "--namespace", "", status=2)
 
 
-def test_there_is_no_default_redis(run, monkeypatch):
+def test_there_is_no_default_redis(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRIPWATCH_RUN_DIR", str(tmp_path))
     monkeypatch.delenv("TRIPWATCH_REDIS_URL")
     assert "set TRIPWATCH_REDIS_URL" in run("status", status=2)
 

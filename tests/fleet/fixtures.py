@@ -9,9 +9,9 @@ import pytest
 from tests.redis_server import RedisServer
 from tests.support import eventually
 from tripwatch import CircuitBreaker, ConsecutiveFailures
+from tripwatch.control.overrides import Override
 from tripwatch.fleet import RedisStore
-from tripwatch.fleet.control import give_order, read_circuits
-from tripwatch.fleet.server import Server
+from tripwatch.fleet.service import FleetService
 from tripwatch.testing import FakeClock
 
 
@@ -20,8 +20,9 @@ class Fleet:
 
     def __init__(self, redis_server, stack):
         self.redis, self.namespace, self._stack = redis_server, secrets.token_hex(4), stack
-        self.server = Server(redis_server.url, self.namespace)
-        stack.callback(self.server.disconnect)
+        self.service = FleetService(redis_server.url, self.namespace)
+        self.server = self.service.server
+        stack.callback(self.service.close)
         self.changes, self.stores = {}, {}
 
     def store(self, host="a", url=None, namespace=None, **options):
@@ -55,10 +56,10 @@ class Fleet:
                     eventually(lambda thread=thread, beat=beat: thread._last_heartbeat > beat)
 
     def order(self, action, duration=600, reason="", name="api"):
-        give_order(self.server, name, action, duration, reason, "ops@desk")
+        self.service.override(name, Override.new(action, duration, reason, "ops@desk"))
 
     def circuit(self, name="api"):
-        return next((each for each in read_circuits(self.server) if each.name == name), None)
+        return next((each for each in self.service.circuits() if each.name == name), None)
 
     def record(self, name="api"):
         return json.loads(self.redis.client.hget(f"{self.server.prefix}circuits", name) or "{}")

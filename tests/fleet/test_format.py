@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from tests.fleet.fixtures import all_become
 from tests.support import eventually, fail
-from tripwatch.fleet.control import read_circuits
 from tripwatch.fleet.records import Moment, read_record, read_update
-from tripwatch.fleet.server import Server
+from tripwatch.fleet.service import FleetService
 
 TEXT = Path(__file__).with_name("format-1.json").read_text()
 SAMPLE = json.loads(TEXT)
@@ -28,8 +27,8 @@ def test_format_1_is_still_read(fleet):
     for key, members in sample["sorted sets"].items():
         client.zadd(key, members)
 
-    server = Server(fleet.redis.url, "shop")
-    assert [each.processes for each in read_circuits(server)] == [
+    service = FleetService(fleet.redis.url, "shop")
+    assert [each.processes for each in service.circuits()] == [
         {"half_open": 1},
         {"forced_open": 1},
     ]
@@ -44,7 +43,7 @@ def test_format_1_is_still_read(fleet):
     assert search.snapshot().reason == "forced open: reindexing (by ops@desk)"
     fail(mail, 3)
     eventually(
-        lambda: read_circuits(server)[0].name == "mail" and read_circuits(server)[0].state == "open"
+        lambda: service.circuits()[0].name == "mail" and service.circuits()[0].state == "open"
     )
     update = read_update(json.dumps(SAMPLE["message"]), now=0)
     assert (update.name, update.record.override.action, update.record.override.expires) == (

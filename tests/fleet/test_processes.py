@@ -7,8 +7,8 @@ import pytest
 from tests.fleet.member import Member, members
 from tests.redis_server import RedisServer
 from tests.support import eventually
-from tripwatch.fleet.control import give_order, read_circuits
-from tripwatch.fleet.server import Server
+from tripwatch.control.overrides import Override
+from tripwatch.fleet.service import FleetService
 
 
 def become(group, state):
@@ -21,8 +21,8 @@ def changes(member, since):
 
 def test_a_fleet_through_sick_hosts_an_outage_overrides_and_the_loss_of_redis():
     with RedisServer() as redis, members(redis.url, "aabbccdd") as everyone:
-        server = Server(redis.url, "default")
-        eventually(lambda: [each.processes for each in read_circuits(server)] == [{"closed": 8}])
+        service = FleetService(redis.url, "default")
+        eventually(lambda: [each.processes for each in service.circuits()] == [{"closed": 8}])
 
         for sick in (everyone[:1], everyone[:2]):
             for member in sick:
@@ -38,7 +38,7 @@ def test_a_fleet_through_sick_hosts_an_outage_overrides_and_the_loss_of_redis():
 
         for member in everyone:
             member.ask("break_down")
-        eventually(lambda: read_circuits(server)[0].processes == {"open": 8})
+        eventually(lambda: service.circuits()[0].processes == {"open": 8})
         # Only one process is left that is healthy, and one that might have the turn dies.
         everyone.pop().kill()
         since = time.monotonic()
@@ -51,9 +51,9 @@ def test_a_fleet_through_sick_hosts_an_outage_overrides_and_the_loss_of_redis():
             member.ask("recover")
         become(everyone, "closed")
 
-        give_order(server, "api", "open", 600, "", "ops")
+        service.override("api", Override.new("open", 600, "", "ops"))
         become(everyone, "open")
-        give_order(server, "api", "reset", None, "", "ops")
+        service.override("api", Override.new("reset", None, "", "ops"))
         become(everyone, "closed")
 
         since = time.monotonic()
@@ -63,7 +63,7 @@ def test_a_fleet_through_sick_hosts_an_outage_overrides_and_the_loss_of_redis():
                 made = member.ask("calls")
                 eventually(lambda member=member, made=made: member.ask("calls") > made + 3)
         redis.restart()
-        eventually(lambda: [each.processes for each in read_circuits(server)] == [{"closed": 7}])
+        eventually(lambda: [each.processes for each in service.circuits()] == [{"closed": 7}])
         assert [changes(each, since) + each.ask("read", "surprises") for each in everyone] == [
             []
         ] * 7
@@ -76,10 +76,10 @@ def test_a_host_whose_wall_clock_is_an_hour_out_shares_as_well(redis_server, ske
         try:
             skewed.ask("break_down")
             punctual.ask("break_down")
-            server = Server(redis_server.url, "default")
-            eventually(lambda: [each.state for each in read_circuits(server)] == ["open"])
-            assert 540 < read_circuits(server)[0].next_probe_in <= 600
-            give_order(server, "api", "close", 600, "", "ops")
+            service = FleetService(redis_server.url, "default")
+            eventually(lambda: [each.state for each in service.circuits()] == ["open"])
+            assert 540 < service.circuits()[0].next_probe_in <= 600
+            service.override("api", Override.new("close", 600, "", "ops"))
             become([skewed, punctual], "closed")
         finally:
             skewed.kill()

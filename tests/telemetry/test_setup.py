@@ -581,3 +581,69 @@ def test_workers_that_the_platform_gives_one_id_have_a_series_each():
     processes = exported(program, RESOURCE_ATTRIBUTES="service.instance.id=pod-7")
     assert [process.calls()["success"] for process in processes] == [100, 3]
     assert all(each.resource["service.instance.id"].startswith("pod-7-") for each in processes)
+
+
+MANY = """
+    import json
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+    reader = InMemoryMetricReader()
+    setup_telemetry("shop", metric_readers=[reader], log_level="error")
+    many = [CircuitBreaker(f"b{n}", ramp_up=1) for n in range(int(os.environ["OTEL_MANY"]))]
+    for each in many:
+        each.call(str)
+        with contextlib.suppress(OSError):
+            each.call(refuse)
+    reader.get_metrics_data()
+    many[-1].force_open()
+    found = {}
+    for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics:
+        points = metric.data.data_points
+        names = {point.attributes.get("circuit_breaker.name") for point in points} - {"payments"}
+        total = sum(getattr(point, "count", None) or point.value for point in points)
+        found[metric.name.removeprefix("circuit_breaker.")] = {"names": list(names), "sum": total}
+    print(json.dumps(found))
+"""
+
+
+def test_two_thousand_breakers_are_all_named_in_every_instrument():
+    found = json.loads(run(MANY, MANY="2000").stdout)
+    assert found.keys() >= {"calls", "call.duration", "status", "transitions", "last_opened"}
+    found.pop("incident.start", None)  # Only a circuit in trouble has one.
+    for instrument, points in found.items():
+        assert set(points["names"]) == {f"b{n}" for n in range(2000)}, instrument
+
+
+def test_past_the_limit_totals_stay_exact_and_an_open_circuit_is_named():
+    found = json.loads(run(MANY, MANY="7000").stdout)
+    assert "_OTHER" in found["status"]["names"]
+    assert "b6999" in found["status"]["names"]
+    assert None not in found["status"]["names"]
+    assert found["calls"]["sum"] == found["call.duration"]["sum"] == 14_000
+    assert found["status"]["sum"] == 7001
+
+
+def test_the_sdk_still_has_the_private_parts_that_tripwatch_uses():
+    """If this fails, mend tripwatch/export/sdk.py for the new SDK."""
+    run("""
+        from opentelemetry import logs
+        from opentelemetry.exporter.prometheus import PrometheusMetricReader
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import (
+            ConsoleMetricExporter, PeriodicExportingMetricReader,
+        )
+        from tripwatch.export import sdk
+
+        for get in metrics.get_meter_provider, trace.get_tracer_provider, logs.get_logger_provider:
+            assert sdk.is_unset(get())
+        pushing = PeriodicExportingMetricReader(ConsoleMetricExporter())
+        scraped = PrometheusMetricReader()
+        provider = MeterProvider([pushing, scraped])
+        assert not sdk.is_unset(provider)
+
+        consumer = provider._measurement_consumer
+        storage = consumer._reader_storages[pushing]
+        consumer._lock, pushing._export_lock, storage._lock
+        storage._instrument_view_instrument_matches
+        scraped._collector._target_info, scraped._collector._metrics_datas
+    """)

@@ -1,66 +1,79 @@
-"""What the commands that talk to a fleet have in common."""
+"""Finding a command's processes: through Redis if one is named, or else on this machine."""
 
 import argparse
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextlib import closing
 
 from tripwatch.cli.parser import fail, hide_urls
-from tripwatch.core.checks import printable
-
-if TYPE_CHECKING:
-    from tripwatch.fleet.server import Server
+from tripwatch.control.folder import VARIABLE, run_folder, service_names
+from tripwatch.control.local import LocalService, running_services
+from tripwatch.control.service import Service, ServiceError
 
 URL_VARIABLE = "TRIPWATCH_REDIS_URL"
 NAMESPACE_VARIABLE = "TRIPWATCH_NAMESPACE"
 
+Command = Callable[[Service, argparse.Namespace], None]
 
-def add_options(
-    parser: argparse.ArgumentParser, command: Callable[["Server", argparse.Namespace], None]
-) -> None:
-    parser.add_argument("--redis", metavar="URL", help=f"the fleet's Redis (or ${URL_VARIABLE})")
+
+def add_options(parser: argparse.ArgumentParser, command: Command) -> None:
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--service", help="which service on this machine, if several are running")
+    place.add_argument("--redis", metavar="URL", help=f"the fleet's Redis (or ${URL_VARIABLE})")
     parser.add_argument(
         "--namespace", help=f"the fleet's namespace (or ${NAMESPACE_VARIABLE}, or 'default')"
     )
     parser.set_defaults(run=lambda arguments: _run(command, arguments))
 
 
-def _run(
-    command: Callable[["Server", argparse.Namespace], None], arguments: argparse.Namespace
-) -> int:
-    # An empty option is a script's unset variable, and must not mean some other fleet.
-    url = os.environ.get(URL_VARIABLE) if arguments.redis is None else arguments.redis
-    if not url:
-        return fail(f"no Redis is given; use --redis URL, or set {URL_VARIABLE}", status=2)
-    try:
-        from tripwatch.fleet.control import UnknownNameError
-        from tripwatch.fleet.server import DEFAULT_NAMESPACE, Server
+def unanswered(service: Service) -> str:
+    """A sentence that names the processes which did not answer, if there are any."""
+    pids = service.unanswered
+    return f"No answer from process{'es' * (len(pids) > 1)} {', '.join(pids)}." if pids else ""
 
-        usual = os.environ.get(NAMESPACE_VARIABLE, DEFAULT_NAMESPACE)
-        server = Server(url, usual if arguments.namespace is None else arguments.namespace)
+
+def _run(command: Command, arguments: argparse.Namespace) -> int:
+    try:
+        service = _find(arguments)
     except (ModuleNotFoundError, ValueError) as error:
         return fail(str(error), status=2)
-    from redis import RedisError
-
+    except OSError as error:
+        return fail(str(error))
     try:
-        command(server, arguments)
-    except UnknownNameError as error:
-        return fail(hide_urls(str(error)))
-    except RedisError as error:
-        return fail(explain(server, error))
-    finally:
-        server.disconnect()
+        with closing(service):
+            command(service, arguments)
+    except ServiceError as error:
+        return fail(hide_urls(f"{error} {unanswered(service)}".strip()))
     return 0
 
 
-def explain(server: "Server", error: Exception) -> str:
-    from redis import exceptions
+def _find(arguments: argparse.Namespace) -> Service:
+    url, namespace = arguments.redis, arguments.namespace
+    if url is None and arguments.service is None:
+        url = os.environ.get(URL_VARIABLE) or None
+    if url is None and namespace is None:
+        return _find_local(arguments.service)
+    # An empty option is a script's unset variable, and must not mean some other processes.
+    if not url:
+        raise ValueError(f"no Redis is given; use --redis URL, or set {URL_VARIABLE}")
+    from tripwatch.fleet.service import FleetService
 
-    # Redis's own words are left out, since they can quote a password.
-    if isinstance(error, exceptions.AuthenticationError):
-        fix = "check the user and the password in the URL"
-    elif isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
-        fix = "check the URL, and that the server is up"
-    else:
-        fix = "it must be a primary with memory to spare, and let this user run scripts and publish"
-    return f"Redis at {printable(server.address)} cannot be used ({type(error).__name__}); {fix}"
+    usual = os.environ.get(NAMESPACE_VARIABLE, "default")
+    return FleetService(url, usual if namespace is None else namespace)
+
+
+def _find_local(name: str | None) -> Service:
+    # One that is named need not be running, since its overrides outlive it.
+    if name is not None and name in service_names():
+        return LocalService(name)
+    running = running_services()
+    if name is None and len(running) == 1:
+        return LocalService(running[0])
+    if running:
+        problem = "several services are running" if name is None else f"{name!r} is not running"
+        raise ValueError(hide_urls(f"{problem}; give --service {' or '.join(map(repr, running))}"))
+    raise ValueError(
+        f"no service is running in {run_folder()}; it must call setup_telemetry or "
+        f"enable_control, with the same user and {VARIABLE} as this command. For a fleet, "
+        f"use --redis URL, or set {URL_VARIABLE}"
+    )

@@ -1,4 +1,4 @@
-"""`tripwatch status`: every circuit of a fleet, as a table or as JSON."""
+"""`tripwatch status`: every circuit of a service, as a table or as JSON."""
 
 import argparse
 import json
@@ -9,100 +9,138 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from tripwatch.cli.connection import add_options, explain
+from tripwatch.cli.connection import add_options, unanswered
+from tripwatch.control.service import CircuitStatus, Service, ServiceError
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tripwatch.fleet.control import Circuit
-    from tripwatch.fleet.server import Server
-
 INTERVAL = 1.0
 HOSTS_NAMED = 3
-_COLOURS = {"closed": "green", "half_open": "yellow", "open": "red"}
+_HEADINGS = "NAME", "STATE", "PROCESSES", "HOSTS", "SINCE", "REJECTED", "WHY"
+# By the first word of the state.
+_COLOURS = {
+    "open": "red",
+    "half-open": "yellow",
+    "throttled": "yellow",
+    "forced": "magenta",
+    "shadow": "cyan",
+    "closed": "green",
+}
+
+Reading = list[CircuitStatus] | ServiceError
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("status", help="show every circuit of a fleet")
+    parser = commands.add_parser("status", help="show every circuit of a service")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
     parser.add_argument("--watch", action="store_true", help="again each second, until Ctrl-C")
     add_options(parser, _show)
 
 
-def _show(server: "Server", arguments: argparse.Namespace) -> None:
-    from rich.console import Console
+def _show(service: Service, arguments: argparse.Namespace) -> None:
+    from rich.console import Console, Group
     from rich.live import Live
 
     # Names and reasons are not markup, and a pipe gets whole lines.
     width = None if sys.stdout.isatty() else 1000
     console = Console(markup=False, emoji=False, highlight=False, width=width)
-    readings = _readings(server, arguments.watch)
+    readings = _readings(service, arguments.watch)
     with suppress(KeyboardInterrupt, BrokenPipeError):
         if arguments.json:
             for reading in readings:
-                print(_json(server.namespace, reading), flush=True)
+                print(_json(service, reading), flush=True)
         elif arguments.watch and console.is_terminal:
             with Live(console=console, auto_refresh=False) as live:
                 for reading in readings:
-                    live.update(_table(server.namespace, reading), refresh=True)
+                    title = f"{service.name} at {time.strftime('%X')} (Ctrl-C ends this)\n"
+                    live.update(Group(title, *_page(service, reading)), refresh=True)
         else:
             for reading in readings:
-                console.print(_table(server.namespace, reading))
+                console.print(Group(*_page(service, reading)))
 
 
-def _readings(server: "Server", watch: bool) -> Iterator["list[Circuit] | str"]:
-    """A watch outlasts a loss of Redis, and gives words for it meanwhile."""
-    from redis import RedisError
-
-    from tripwatch.fleet.control import read_circuits
-
-    yield read_circuits(server)
+def _readings(service: Service, watch: bool) -> Iterator[Reading]:
+    """A watch outlasts an error, such as a loss of Redis, and shows it meanwhile."""
+    yield service.circuits()
     while watch:
         time.sleep(INTERVAL)
         try:
-            yield read_circuits(server)
-        except RedisError as error:
-            yield explain(server, error)
+            yield service.circuits()
+        except ServiceError as error:
+            yield error
 
 
-def _json(namespace: str, reading: "list[Circuit] | str") -> str:
-    if isinstance(reading, str):
-        return json.dumps({"namespace": namespace, "error": reading})
-    return json.dumps({"namespace": namespace, "circuits": [asdict(each) for each in reading]})
+def _json(service: Service, reading: Reading) -> str:
+    if isinstance(reading, ServiceError):
+        return json.dumps({service.kind: service.name, "error": str(reading)})
+    pids = [int(pid) for pid in service.unanswered]
+    circuits = [asdict(circuit) for circuit in reading]
+    return json.dumps({service.kind: service.name, "circuits": circuits, "unanswered": pids})
 
 
-def _table(namespace: str, reading: "list[Circuit] | str") -> "RenderableType":
+def _page(service: Service, reading: Reading) -> Iterator["RenderableType"]:
     from rich.table import Column, Table
     from rich.text import Text
 
-    if isinstance(reading, str):
-        return reading
-    if not reading:
-        return f"No process has a breaker in namespace {namespace!r}."
-    headings = "NAME", "STATE", "PROCESSES", "HOSTS", "WHY"
-    table = Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
+    if isinstance(reading, ServiceError):
+        yield str(reading)
+        return
+    if service.unanswered:
+        yield Text(unanswered(service), "red")
+    elif not reading:
+        yield f"No process has a breaker in {service.kind} {service.name!r}."
+    table = Table(*(Column(each, overflow="fold") for each in _HEADINGS), box=None, pad_edge=False)
     # What needs attention comes first, where a watch on a short screen still shows it.
-    for each in sorted(reading, key=lambda each: not _why(each)):
-        state = f"forced {each.state}" if each.override else _words(each.state)
+    circuits = sorted(reading, key=lambda each: not _why(each))
+    for each in circuits:
+        state = _state(each)
         counts = (f"{count} {_words(name)}" for name, count in each.processes.items())
-        coloured = Text(state, "magenta" if each.override else _COLOURS[each.state])
-        table.add_row(each.name, coloured, ", ".join(counts) or "none", str(each.hosts), _why(each))
-    return table
+        table.add_row(
+            each.name,
+            Text(state, _COLOURS[state.split()[0]]),
+            ", ".join(counts) or "none",
+            str(each.hosts),
+            "" if each.since is None else f"{_roughly(max(0, time.time() - each.since))} ago",
+            f"{each.rejected:,}" if _why(each) else "",
+            _why(each),
+        )
+    if circuits:
+        yield table
+    # Below the table, where a narrow terminal does not break an id that is to be copied.
+    if traced := [each for each in circuits if each.trace_id]:
+        yield "".join(f"\n{each.name}: trace {each.trace_id}" for each in traced)
+
+
+def _state(circuit: CircuitStatus) -> str:
+    state = _words(circuit.state)
+    if circuit.override:
+        state = f"forced {state}"
+    elif circuit.state == "closed" and circuit.shadow and circuit.hosts_not_closed:
+        state = "open"  # A shadow has no vote, so the fleet's circuit stays closed.
+    elif circuit.state == "closed" and circuit.admitted_share is not None:
+        state = "throttled"
+    return f"shadow {state}" if circuit.shadow else state
 
 
 def _words(state: str) -> str:
     return "half-open" if state == "half_open" else state.replace("_", " ")
 
 
-def _why(circuit: "Circuit") -> str:
+def _why(circuit: CircuitStatus) -> str:
+    parts = [circuit.reason]
     if circuit.override:
-        return f"{circuit.reason}; ends in {_roughly(circuit.override.expires_in)}"
-    if circuit.next_probe_in is not None:
-        return f"{circuit.reason}; next probe in {_roughly(circuit.next_probe_in)}"
-    if circuit.reason or not (hosts := circuit.hosts_not_closed):
-        return circuit.reason or ""
-    more = f" and {len(hosts) - HOSTS_NAMED} more" if len(hosts) > HOSTS_NAMED else ""
-    return f"open only on {', '.join(hosts[:HOSTS_NAMED])}{more}"
+        parts.append(f"ends in {_roughly(circuit.override.expires_in)}")
+    elif circuit.next_probe_in is not None:
+        parts.append(f"next probe in {_roughly(circuit.next_probe_in)}")
+    elif circuit.state == "closed" and (hosts := circuit.hosts_not_closed):
+        more = f" and {len(hosts) - HOSTS_NAMED} more" if len(hosts) > HOSTS_NAMED else ""
+        parts.insert(0, f"open only on {', '.join(hosts[:HOSTS_NAMED])}{more}")
+    if circuit.admitted_share is not None:
+        parts.append(f"admits {circuit.admitted_share:.0%} of calls")
+    if circuit.would_reject:
+        parts.append(f"would have rejected {circuit.would_reject:,}")
+    return "; ".join(filter(None, parts))
 
 
 def _roughly(seconds: float) -> str:

@@ -2,26 +2,27 @@
 
 import logging
 import os
-import socket
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import structlog
 from opentelemetry import metrics, trace
-from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
-from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from structlog.typing import Processor
 
 from tripwatch._extras import needs_extra
-from tripwatch._fork import on_fork
+from tripwatch.control.agent import Agent, start_agent
 from tripwatch.export import sdk, variables
 from tripwatch.export.exporters import ExitFlush, load_exporters
-from tripwatch.telemetry import KeepStateChanges, names
+from tripwatch.export.providers import SERIES_LIMIT, create_resource, meter_provider
+from tripwatch.telemetry import KeepStateChanges, names, set_series_limit
 
 _log = logging.getLogger(names.SCOPE)
+_ports: set[int] = set()
 
 
 def setup_telemetry(
@@ -35,7 +36,7 @@ def setup_telemetry(
     metric_readers: Sequence[MetricReader] = (),
     log_processors: Sequence[Processor] = (),
 ) -> None:
-    """Export traces, metrics and logs as the `OTEL_*` variables say.
+    """Export traces, metrics and logs as the `OTEL_*` variables say, and call `enable_control`.
 
     A provider or structlog configuration that is already set is left alone, so a second call
     changes nothing.
@@ -54,7 +55,8 @@ def setup_telemetry(
     _check(service_name, prometheus_port, flush_timeout)
     level = _level_number(log_level)
     chosen = {signal: variables.exporter_names(signal) for signal in ("traces", "metrics", "logs")}
-    resource = _resource(os.environ.get("OTEL_SERVICE_NAME") or service_name)
+    service_name = os.environ.get("OTEL_SERVICE_NAME", "").strip() or service_name
+    resource = create_resource(service_name)
     lacks_meters = sdk.is_unset(metrics.get_meter_provider())
     lacks_tracers = sdk.is_unset(trace.get_tracer_provider())
     has_destination = any(chosen.values()) or prometheus_port or span_processors or metric_readers
@@ -63,21 +65,28 @@ def setup_telemetry(
             "setup_telemetry has nowhere to send traces and metrics: "
             "set OTEL_EXPORTER_OTLP_ENDPOINT or pass prometheus_port"
         )
+    agent = start_agent(service_name)
     exit_flush = ExitFlush(flush_timeout)
 
-    # Metrics go first: if the port is taken, nothing is left half set up.
+    # Metrics go first: if the port is taken, no provider is left half set up.
     if lacks_meters:
-        readers = list(metric_readers)
-        exporters = load_exporters("metrics", chosen["metrics"])
-        if prometheus_port is not None:
-            readers.append(_serve_prometheus(prometheus_host, prometheus_port))
-        # Last, so that a hung collector keeps no other reader from shutting down.
-        readers += map(PeriodicExportingMetricReader, exporters)
-        meters = MeterProvider(readers, resource, shutdown_on_exit=False)
-        on_fork(lambda: sdk.reset_metrics(meters))
-        exit_flush.add(meters.shutdown)
-        metrics.set_meter_provider(meters)
-    elif prometheus_port is not None or metric_readers:
+        exporters = load_exporters("metrics", [x for x in chosen["metrics"] if x != "prometheus"])
+        with ExitStack() as stack:
+            readers = list(metric_readers)
+            if prometheus_port is not None:
+                readers.append(_serve(stack, agent, prometheus_host, prometheus_port))
+            elif "prometheus" in chosen["metrics"]:
+                try:
+                    readers.append(_serve(stack, agent, *variables.prometheus_address()))
+                except (ModuleNotFoundError, OSError) as error:
+                    _log.warning("OTEL_METRICS_EXPORTER='prometheus' is ignored: %s", error)
+            # Last, so that a hung collector keeps no other reader from shutting down.
+            readers += map(PeriodicExportingMetricReader, exporters)
+            meters = meter_provider(readers, resource)
+            set_series_limit(SERIES_LIMIT)
+            exit_flush.add(meters.shutdown)
+            metrics.set_meter_provider(meters)
+    elif metric_readers or (prometheus_port and prometheus_port not in _ports):
         _log.warning("a meter provider is already set: prometheus_port and metric_readers unused")
 
     if lacks_tracers:
@@ -98,11 +107,12 @@ def setup_telemetry(
         _log.warning("structlog is already configured: log_processors unused")
 
 
-def _resource(service_name: str) -> Resource:
-    resource = Resource.create({SERVICE_NAME: service_name})
-    # A platform gives all the workers in a container one id, and their series would be mixed up.
-    instance = resource.attributes.get(SERVICE_INSTANCE_ID) or socket.gethostname()
-    return resource.merge(Resource({SERVICE_INSTANCE_ID: f"{instance!s}-{os.getpid()}"}))
+def _serve(stack: ExitStack, agent: Agent, host: str, port: int) -> MetricReader:
+    from tripwatch.export.prometheus import serving
+
+    reader = stack.enter_context(serving(agent, host, port))
+    _ports.add(port)
+    return reader
 
 
 def _export_logs(exporter_names: list[str], resource: Resource, exit_flush: ExitFlush) -> Processor:
@@ -143,24 +153,6 @@ def _level_number(level: int | str) -> int:
     if number is None or number not in known.values():
         raise ValueError(f"log_level={level!r}: use 'debug', 'info', 'warning' or 'error'")
     return number
-
-
-def _serve_prometheus(host: str, port: int) -> MetricReader:
-    with needs_extra("prometheus"):
-        from opentelemetry.exporter.prometheus import PrometheusMetricReader
-        from prometheus_client import start_http_server
-
-    try:
-        server, _ = start_http_server(port, host)
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"cannot serve metrics on {host}:{port} ({error.strerror}): "
-            "choose another prometheus_port or prometheus_host",
-        ) from error
-    # A child has no thread to answer with, and would hold the port after its parent exits.
-    on_fork(server.socket.close)
-    return PrometheusMetricReader()
 
 
 def _configure_structlog(level: int, processors: Sequence[Processor]) -> None:

@@ -31,6 +31,14 @@ def exporter_names(signal: str) -> list[str]:
     return [_otlp(signal) if name == "otlp" else name for name in chosen if name != "none"]
 
 
+def prometheus_address() -> tuple[str, int]:
+    port = os.environ.get("OTEL_EXPORTER_PROMETHEUS_PORT", "").strip() or "9464"
+    if not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
+        _log.warning("OTEL_EXPORTER_PROMETHEUS_PORT=%.50r is ignored: give a port's number", port)
+        port = "9464"
+    return os.environ.get("OTEL_EXPORTER_PROMETHEUS_HOST") or "127.0.0.1", int(port)
+
+
 def _choices(variable: str, known: Collection[str]) -> list[str]:
     given = dict.fromkeys(os.environ.get(variable, "").lower().replace(",", " ").split())
     for name in given.keys() - known:

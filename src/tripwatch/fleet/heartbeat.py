@@ -1,12 +1,17 @@
 """What a heartbeat says of a process's breakers. Only differences are sent."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tripwatch.breaker.sharing import SharedCircuit
+from tripwatch.control.reports import report_on
 from tripwatch.fleet.link import Link
 
 REFRESH_EVERY = 20.0
 """A third of the time for which Redis remembers a host."""
+DETAILS = "\n"
+"""Before a breaker's name, this makes the field for its report. No name can start with it."""
 
 
 class HeartbeatDiff:
@@ -17,12 +22,10 @@ class HeartbeatDiff:
         self._present: dict[str, tuple[float, bool]] = {}
 
     def differences(
-        self, members: Iterable[tuple[Link, SharedCircuit]], now: float
+        self, members: Sequence[tuple[Link, SharedCircuit]], now: float
     ) -> dict[str, object]:
-        states: dict[str, str] = {}
         present: dict[str, bool] = {}
         for link, circuit in members:
-            states[link.name] = f"{'forced_' * bool(circuit.forcing)}{circuit.state}"
             link.count_calls(circuit, now)
             sent_at, sent_calls = self._present.get(link.name, (-REFRESH_EVERY * 2, False))
             has_calls = link.last_call > link.made and now - link.last_call < REFRESH_EVERY
@@ -30,6 +33,12 @@ class HeartbeatDiff:
             if is_due and not circuit.is_shadow:
                 present[link.name] = has_calls
                 self._present[link.name] = now, has_calls
+        states: dict[str, str] = {}
+        for name, report in report_on((each, each.peek()) for _, each in members).items():
+            states[name] = report.state
+            # The state has its own field, and the wait would change at each heartbeat.
+            if details := replace(report, state="closed", retry_after=None).as_json():
+                states[DETAILS + name] = json.dumps(details)
         changed: dict[str, object] = dict(states.items() - self._states.items())
         for name in self._states.keys() - states.keys():
             changed[name] = False

@@ -3,15 +3,15 @@
 import argparse
 import getpass
 import socket
+import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tripwatch.cli.connection import add_options
+from tripwatch.cli.connection import add_options, unanswered
 from tripwatch.config.durations import read_duration, write_duration
+from tripwatch.control.overrides import Override
+from tripwatch.control.service import Service
 from tripwatch.core.checks import MAX_TEXT
-
-if TYPE_CHECKING:
-    from tripwatch.fleet.server import Server
 
 _HELP = {
     "open": "reject a breaker's calls in every process",
@@ -51,14 +51,16 @@ def _text(text: str) -> str:
     return text
 
 
-def _give(server: "Server", arguments: argparse.Namespace) -> None:
-    from tripwatch.fleet.control import give_order
-
+def _give(service: Service, arguments: argparse.Namespace) -> None:
     name, action, duration = arguments.name, arguments.action, arguments.duration
-    count = give_order(server, name, action, duration, arguments.reason, arguments.by or _who())
-    state = "open" if action == "open" else "closed"
-    done = "reset" if action == "reset" else f"forced {state} for {write_duration(duration)}"
+    override = Override.new(action, duration, arguments.reason, arguments.by or _who())
+    count = service.override(name, override)
+    done = (
+        "reset" if action == "reset" else f"forced {override.state} for {write_duration(duration)}"
+    )
     print(f"{name} is {done}, in {count} process{'es' * (count != 1)}")
+    if service.unanswered:
+        print(unanswered(service), "It applies there once the process wakes.", file=sys.stderr)
 
 
 def _who() -> str:

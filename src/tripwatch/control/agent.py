@@ -1,0 +1,214 @@
+"""A process's side of local control: it answers on its socket, and applies the overrides."""
+
+import logging
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from tripwatch._exit import on_exit
+from tripwatch._fork import ForkSafeLock, on_fork
+from tripwatch.breaker.circuit import live_circuits
+from tripwatch.breaker.sharing import SharedCircuit, on_new_circuit
+from tripwatch.control import sockets
+from tripwatch.control.folder import service_folder
+from tripwatch.control.override_file import read_overrides
+from tripwatch.control.overrides import Override, OverrideTracker
+from tripwatch.control.reports import report_on
+from tripwatch.control.sockets import Message
+from tripwatch.telemetry import names
+from tripwatch.telemetry.changes import TracedOrigin
+
+_ORIGIN = TracedOrigin("command")
+_log = logging.getLogger(names.SCOPE)
+_agents: list["Agent"] = []
+_starting = ForkSafeLock()
+
+
+def enable_control(service_name: str) -> None:
+    """Let `tripwatch status`, `open`, `close` and `reset` reach this process with no Redis.
+
+    It covers every breaker, made before or after, and every forked child. The process listens on
+    a Unix socket in a folder that only its user can enter (`TRIPWATCH_RUN_DIR`). Where that
+    cannot work, one warning is logged. `setup_telemetry` calls this. A second call does nothing.
+
+    Args:
+        service_name: The same in all the service's workers. `--service` takes it.
+    """
+    start_agent(service_name)
+
+
+def start_agent(service_name: str) -> "Agent":
+    if not isinstance(service_name, str) or not service_name.strip():
+        raise ValueError(f"service_name={service_name!r}: give a name, such as 'checkout'")
+    with _starting.value:
+        if not _agents:
+            _agents.append(Agent(service_name))
+        return _agents[0]
+
+
+def count_calls() -> int:
+    return sum(circuit.calls[0] for circuit in live_circuits())
+
+
+class Agent:
+    def __init__(self, service_name: str) -> None:
+        self.service_name = service_name
+        self.handlers: dict[str, Callable[[Message], Message | socket.socket]] = {
+            "status": self._report,
+            "overrides": self._reload_overrides,
+            "joined": self._note_child,
+        }
+        self.path: Path | None = None
+        """This process's socket, or None if it could have none."""
+        self._listener: socket.socket | None = None
+        self._has_warned = False
+        self._overrides: dict[str, Override] = {}
+        # A plain dict, because a copy of it is atomic while other threads make breakers.
+        self._appliers: dict[weakref.ref[Callable[[], None]], None] = {}
+        on_new_circuit.append(self._track)
+        for circuit in live_circuits():
+            self._track(circuit)
+        self._start()
+        on_fork(self._start)
+        on_exit(self._stop)
+
+    # The socket
+
+    def _start(self) -> None:
+        self._children: list[int] = []
+        self._calls_before_children: int | None = None
+        self._reloading = threading.Lock()
+        self._is_stopped = False
+        try:
+            self._join()
+        except OSError as error:
+            self._warn(error)
+        else:
+            self.keep_doing(self._answer_one, "tripwatch-control")
+
+    def _join(self) -> None:
+        # In a forked child these are the parent's, which would seem to live on while they are open.
+        if self._listener is not None:
+            self._listener.close()
+        self._listener = self.path = None
+        self._listener, self.path = sockets.listen(service_folder(self.service_name))
+        # Only now, so that a command either finds the socket or has already written the file.
+        self._reload_overrides({})
+        list(
+            sockets.ask(
+                self.others(), {"ask": "joined", "parent": os.getppid(), "pid": os.getpid()}, 0
+            )
+        )
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+        if self.path is not None:
+            with suppress(OSError):
+                self.path.unlink()
+
+    def keep_doing(self, step: Callable[[], None], thread_name: str) -> None:
+        """Repeat a step on a new thread until this process exits."""
+
+        def run(pid: int) -> None:
+            # Under gevent the thread is a greenlet, and a forked child would run it too.
+            while os.getpid() == pid and not self._is_stopped:
+                try:
+                    step()
+                except Exception as error:
+                    if os.getpid() == pid and not self._is_stopped:
+                        self._warn(error)
+                    time.sleep(1.0)
+
+        threading.Thread(target=run, args=[os.getpid()], name=thread_name, daemon=True).start()
+
+    def _warn(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "local commands cannot reach this process, and a Prometheus port cannot show it "
+                "with the other workers: %s",
+                error,
+            )
+
+    def _answer_one(self) -> None:
+        # The folder may have been cleared out, or the process may have changed its user.
+        if self._listener is None or self.path is None or not os.path.exists(self.path):
+            self._join()
+        else:
+            sockets.accept_one(self._listener, self._answer)
+
+    def _answer(self, connection: socket.socket) -> None:
+        request = sockets.read_request(connection)
+        handler = self.handlers.get(str(request.get("ask")))
+        try:
+            reply = handler(request) if handler else {}
+        except Exception as error:
+            self._warn(error)
+            reply = {"error": type(error).__name__}
+        sockets.send_reply(connection, reply)
+
+    def own_socket(self) -> Path:
+        if (path := self.path) is None:
+            raise FileNotFoundError("this process cannot use the run folder")
+        return path
+
+    def others(self) -> list[Path]:
+        own = self.own_socket()
+        return [process for process in sockets.processes_in(own.parent) if process != own]
+
+    # Telling a server's master process from its workers
+
+    def _note_child(self, request: Message) -> Message:
+        if request.get("parent") == os.getpid() and type(pid := request.get("pid")) is int:
+            if self._calls_before_children is None:
+                self._calls_before_children = count_calls()
+            self._children = [*filter(_is_alive, self._children), pid]
+        return {}
+
+    def is_master(self) -> bool:
+        """Whether it has started workers, and has made no call since. Its circuits mean nothing."""
+        before = self._calls_before_children
+        return (
+            before is not None and any(map(_is_alive, self._children)) and count_calls() <= before
+        )
+
+    # The breakers
+
+    def _report(self, request: Message) -> Message:
+        circuits = [] if self.is_master() else live_circuits()
+        reports = report_on((circuit, circuit.snapshot()) for circuit in circuits)
+        return {"circuits": {name: report.as_json() for name, report in reports.items()}}
+
+    def _reload_overrides(self, request: Message) -> Message:
+        with self._reloading:
+            self._overrides = read_overrides(self.own_socket().parent)
+        for reference in self._appliers.copy() if self._overrides else ():
+            if apply := reference():
+                apply()
+        return {}
+
+    def _track(self, circuit: SharedCircuit) -> None:
+        name, find_circuit, tracker = circuit.name, circuit.weak(), OverrideTracker(_ORIGIN)
+
+        def apply(change: object = None) -> None:
+            if name in self._overrides and (circuit := find_circuit()):
+                with circuit.locked():
+                    now, override = time.monotonic(), self._overrides.get(name)
+                    if override and override.expires > now:
+                        tracker.apply(circuit, override, now)
+
+        # The breaker keeps the function alive, and calls it again after a reset in code.
+        circuit.subscribe(apply)
+        self._appliers[weakref.ref(apply, self._appliers.pop)] = None
+        apply()
+
+
+def _is_alive(pid: int) -> bool:
+    with suppress(OSError, OverflowError):
+        return os.getpgid(pid) >= 0
+    return False

@@ -1,0 +1,154 @@
+"""One Unix socket for each process. A connection carries one line of JSON each way."""
+
+import json
+import os
+import secrets
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+TIMEOUT = 1.5
+"""How long a process has to answer."""
+LARGEST_REQUEST = 4096
+LARGEST_REPLY = 32 * 2**20
+
+Message: TypeAlias = dict[str, Any]
+
+
+class Reply(NamedTuple):
+    process: Path
+    message: Message | None
+    """None if the process lives, but gave no usable answer in time."""
+    attached: socket.socket | None = None
+
+
+def processes_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[0-9]*-*.sock"))
+
+
+def pid_of(process: Path) -> str:
+    return process.name.partition("-")[0]
+
+
+def listen(folder: Path) -> tuple[socket.socket, Path]:
+    # Containers that share the folder can have the same process ids.
+    path = folder / f"{os.getpid()}-{secrets.token_hex(3)}.sock"
+    # A socket that does not listen yet would be taken for a dead one, so it gets its name last.
+    draft = path.with_suffix(".new")
+    with _address(draft) as address:
+        listener = socket.create_server(address, family=socket.AF_UNIX)
+    draft.rename(path)
+    return listener, path
+
+
+def accept_one(listener: socket.socket, handle: Callable[[socket.socket], object]) -> None:
+    """Wait up to a second for a connection, and handle it on a thread of its own."""
+
+    def run(connection: socket.socket) -> None:
+        # A client that hangs up, stalls or talks nonsense is no fault of the service's.
+        with connection, suppress(Exception):
+            handle(connection)
+
+    # A new selector each time, since gevent may have patched the module since the last.
+    with selectors.DefaultSelector() as selector:
+        selector.register(listener, selectors.EVENT_READ)
+        if not selector.select(1.0):
+            return
+    listener.setblocking(False)
+    with suppress(BlockingIOError, ConnectionError):  # Another process took it, or it is gone.
+        connection, _ = listener.accept()
+        threading.Thread(target=run, args=[connection], name="tripwatch-reply", daemon=True).start()
+
+
+def read_request(connection: socket.socket) -> Message:
+    connection.settimeout(TIMEOUT)
+    with connection.makefile("rb") as stream:
+        return _decode(stream.readline(LARGEST_REQUEST)) or {}
+
+
+def send_reply(connection: socket.socket, reply: Message | socket.socket) -> None:
+    if isinstance(reply, socket.socket):
+        socket.send_fds(connection, [_encode({})], [reply.fileno()])
+    else:
+        connection.sendall(_encode(reply))
+
+
+def ask(processes: Iterable[Path], request: Message, timeout: float = TIMEOUT) -> Iterator[Reply]:
+    """Send to all at once, and yield the replies as they come. Dead processes are cleared away."""
+    deadline = time.monotonic() + timeout
+    with selectors.DefaultSelector() as selector, ExitStack() as connections:
+        unreached = []
+        for process in processes:
+            connection = connections.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setblocking(False)
+            try:
+                with _address(process) as address:
+                    connection.connect(address)
+                connection.send(_encode(request))
+            except (ConnectionError, FileNotFoundError):
+                process.unlink(missing_ok=True)
+            except BlockingIOError:  # It has been stopped for so long that its queue is full.
+                unreached.append(process)
+            else:
+                selector.register(connection, selectors.EVENT_READ, _Reading(process, connection))
+        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(left):
+                if key.data.is_finished():
+                    selector.unregister(key.fileobj)
+                    yield from key.data.reply()
+        unreached += [key.data.process for key in selector.get_map().values()]
+    yield from (Reply(process, None) for process in unreached)
+
+
+class _Reading:
+    """A reply that is on its way."""
+
+    def __init__(self, process: Path, connection: socket.socket) -> None:
+        self.process, self._connection = process, connection
+        self._data = bytearray()
+        self._attached: socket.socket | None = None
+
+    def is_finished(self) -> bool:
+        try:
+            chunk, descriptors, _, _ = socket.recv_fds(self._connection, 2**18, 1)
+        except ConnectionError:
+            return True
+        for descriptor in descriptors:
+            self._attached = socket.socket(fileno=descriptor)
+            self._attached.set_inheritable(False)
+        self._data += chunk
+        return not chunk or chunk.endswith(b"\n") or len(self._data) > LARGEST_REPLY
+
+    def reply(self) -> Iterator[Reply]:
+        """Nothing, if the process ended without a word."""
+        if self._data:
+            yield Reply(self.process, _decode(self._data), self._attached)
+
+
+def _encode(message: Message) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+def _decode(line: bytes | bytearray) -> Message | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(message := json.loads(line), dict) and "error" not in message:
+            return message
+    return None
+
+
+@contextmanager
+def _address(path: Path) -> Iterator[str]:
+    """A socket's address holds about 100 bytes. Linux has a short name for any open folder."""
+    if len(bytes(path)) < 100:
+        yield str(path)
+        return
+    descriptor = os.open(path.parent, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{path.name}"
+    finally:
+        os.close(descriptor)

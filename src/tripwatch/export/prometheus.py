@@ -1,0 +1,200 @@
+"""One Prometheus port for all the workers of a service.
+
+They all hold the same listening socket, and whichever is free answers a scrape. So the port
+outlives any of them, and one that is stopped cannot block it.
+"""
+
+import errno
+import gzip
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from urllib.parse import quote
+
+from opentelemetry.sdk.metrics.export import MetricReader
+
+from tripwatch._exit import on_exit
+from tripwatch._extras import needs_extra
+from tripwatch._fork import PerProcess, on_fork
+from tripwatch.control import sockets
+from tripwatch.control.agent import Agent, count_calls, start_agent
+from tripwatch.export import sdk, slots
+from tripwatch.export.providers import create_resource, meter_provider
+from tripwatch.telemetry.metrics import mirror_to
+
+with needs_extra("prometheus"):
+    from opentelemetry.exporter.prometheus import PrometheusMetricReader
+    from prometheus_client import generate_latest, start_http_server
+
+SAVE_INTERVAL = 1.0
+SAVE_CPU_SHARE = 0.01
+"""Saves between scrapes come less often where they would take more than this of a core."""
+BIND_ATTEMPTS = 5
+
+
+def serve_beside_global_provider(service_name: str, host: str, port: int) -> None:
+    """For an application whose meter provider is already set. It shows tripwatch's metrics."""
+    with serving(start_agent(service_name), host, port) as reader:
+        provider = meter_provider([reader], create_resource(service_name))
+        mirror_to(provider)
+
+
+@contextmanager
+def serving(agent: Agent, host: str, port: int) -> Iterator[MetricReader]:
+    """Open the port, and give a reader that the block must hand to a provider."""
+    shared = SharedPort(agent, host, port) if agent.path else None
+    try:
+        shared.open() if shared else _serve_alone(host, port)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"cannot serve metrics on {host}:{port} ({error.strerror}): "
+            "choose another prometheus_port or prometheus_host",
+        ) from error
+    reader = PrometheusMetricReader()
+    yield reader
+    on_fork(lambda: sdk.reset_prometheus(reader))
+    if shared:
+        shared.start()
+
+
+def _serve_alone(host: str, port: int) -> None:
+    """With no run folder the port shows the first process, and the others must still start."""
+    try:
+        server, _ = start_http_server(port, host)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+    else:
+        # A child has no thread to answer with, and would hold the port after its parent exits.
+        on_fork(server.socket.close)
+
+
+class SharedPort:
+    def __init__(self, agent: Agent, host: str, port: int) -> None:
+        self._agent, self._host, self._port = agent, host, port
+        self._name = quote(f"{host}-{port}", safe="")
+        self._listener: socket.socket | None = None
+        self._slot: slots.Slot | None = None
+        self._lock = PerProcess(threading.Lock)
+        agent.handlers[f"share {self._name}"] = lambda request: self._listener or {}
+
+    @property
+    def _folder(self) -> Path:
+        return self._agent.own_socket().parent / f"metrics-{self._name}"
+
+    def open(self) -> None:
+        """Bind the port, or get it from a worker that has. Raises if another program has it."""
+        family, *_, address = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)[0]
+        # Another worker may have just bound it, or be about to exit.
+        for attempts_left in reversed(range(BIND_ATTEMPTS)):
+            try:
+                listener = socket.create_server(address, family=family)
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE and self._ask_for_listener():
+                    return
+                if not attempts_left:
+                    raise
+                time.sleep(0.1)
+            else:
+                slots.start_afresh(self._folder)
+                self._listener = listener
+                return
+
+    def _ask_for_listener(self) -> bool:
+        """Whether a worker gave it, or one that did not answer may do so later."""
+        is_unsure = False
+        for reply in sockets.ask(self._agent.others(), {"ask": f"share {self._name}"}):
+            if reply.attached:
+                self._listener = reply.attached
+                return True
+            is_unsure |= reply.message is None
+        return is_unsure
+
+    def start(self) -> None:
+        self._agent.handlers[f"save {self._name}"] = lambda request: self._save()
+        self._start_thread()
+        on_fork(self._start_thread)
+        on_exit(self._stop)
+
+    def _start_thread(self) -> None:
+        if self._slot is not None:
+            self._slot.close()  # It is the parent's.
+        self._slot, self._saved_calls, self._save_at = None, -1, time.monotonic() + SAVE_INTERVAL
+        self._agent.keep_doing(self._step, "tripwatch-metrics")
+
+    def _step(self) -> None:
+        if self._listener is None or self._has_lost_its_workers():
+            time.sleep(1.0)
+            if self._listener is None:
+                self.open()
+        else:
+            sockets.accept_one(self._listener, lambda connection: _Scrape(connection, self._scrape))
+        # A worker that is killed loses only the calls since its last save.
+        if time.monotonic() >= self._save_at:
+            began = time.thread_time()
+            if count_calls() != self._saved_calls:
+                self._save()
+            pause = (time.thread_time() - began) / SAVE_CPU_SHARE
+            self._save_at = time.monotonic() + max(SAVE_INTERVAL, pause)
+
+    def _has_lost_its_workers(self) -> bool:
+        """A master cannot show workers that have changed their user, so it leaves them the port."""
+        return not self._agent.others() and self._agent.is_master()
+
+    def _save(self) -> sockets.Message:
+        lock = self._lock.value
+        # Without a limit, each scrape would leave a thread behind a collection that hangs.
+        if self._listener is None or not lock.acquire(timeout=sockets.TIMEOUT):
+            return {"error": "busy"}
+        try:
+            if self._slot is None or not self._slot.exists():
+                self._slot = slots.Slot(self._folder)
+            self._saved_calls = count_calls()
+            exposition = generate_latest().decode()
+            self._slot.save(exposition, self._agent.own_socket(), not self._agent.is_master())
+        finally:
+            lock.release()
+        return {}
+
+    def _scrape(self) -> str:
+        folder = self._folder
+        replies = sockets.ask(sockets.processes_in(folder.parent), {"ask": f"save {self._name}"})
+        return slots.render(folder, {each.process: each.message is not None for each in replies})
+
+    def _stop(self) -> None:
+        with suppress(Exception):
+            self._save()
+        # Once this process stops answering, a new worker must find the port free or shared.
+        if self._listener is not None:
+            self._listener.close()
+
+
+class _Scrape(BaseHTTPRequestHandler):
+    timeout = 10
+
+    def __init__(self, connection: socket.socket, render: Callable[[], str]) -> None:
+        self._render = render
+        super().__init__(connection, ("", 0), None)  # type: ignore[arg-type]
+
+    def do_GET(self) -> None:
+        try:
+            body = self._render().encode()
+        except OSError as error:
+            self.send_error(503, explain=f"The run folder cannot be used: {error.strerror}")
+            return
+        self.send_response(200)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        if "gzip" in self.headers.get("Accept-Encoding", ""):
+            body = gzip.compress(body, 1)
+            self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        """A scrape is not worth a line on stderr."""

@@ -1,0 +1,148 @@
+"""The files in which the workers behind one Prometheus port keep their latest metrics.
+
+Each worker holds a numbered slot, and its replacement carries on from the counters that it finds
+there. One series for all dead workers would jump at each death, and `rate` would count those calls
+twice. A scrape shows only what is in the files, so no death can make a counter go backwards.
+"""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias, TypedDict
+
+from tripwatch.control.folder import replace_file
+from tripwatch.control.sockets import pid_of
+
+LABEL = "worker_slot"
+UP = "tripwatch_worker_up"
+MOST_INHERITED = 100_000
+"""Samples of one metric. Workers that each meet new names would otherwise add to them for ever."""
+
+_SAMPLE = re.compile(r"(.*\}|\S+) (\S+)")
+
+
+class Family(TypedDict):
+    header: str
+    is_cumulative: bool
+    samples: dict[str, float]
+
+
+Families: TypeAlias = dict[str, Family]
+
+
+class Saved(TypedDict):
+    process: str
+    is_worker: bool
+    families: Families
+
+
+class Slot:
+    """The lowest free slot. It is this process's until the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        import fcntl  # Windows has none.
+
+        folder.mkdir(exist_ok=True)
+        for number in itertools.count():
+            self._path = folder / f"{number}.json"
+            self._lock = self._path.with_suffix(".lock").open("a")
+            try:
+                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except (BlockingIOError, PermissionError):
+                self._lock.close()
+        self._last = _cumulative(_load(self._path)["families"])
+        for family in self._last.values():
+            family["samples"] = dict(list(family["samples"].items())[-MOST_INHERITED:])
+        self._inherited = {name: family["samples"] for name, family in self._last.items()}
+
+    def save(self, exposition: str, process: Path, is_worker: bool) -> None:
+        """Takes this process's own metrics, in Prometheus's text format."""
+        families = self._last | _parse(exposition, self._inherited)
+        for name, last in self._last.items():
+            samples = families[name]["samples"]
+            gone = {key: value for key, value in last["samples"].items() if key not in samples}
+            families[name]["samples"] = gone | samples
+        self._last = _cumulative(families)
+        if not is_worker:
+            families = {name: _without_zeros(family) for name, family in self._last.items()}
+        saved = Saved(process=process.name, is_worker=is_worker, families=families)
+        replace_file(self._path, json.dumps(saved))
+
+    def exists(self) -> bool:
+        """False once the folder has been cleared out, or this process has changed its user."""
+        return os.path.exists(self._lock.name)
+
+    def close(self) -> None:
+        self._lock.close()
+
+
+def start_afresh(folder: Path) -> None:
+    """Forget the totals of an earlier run. A server that only replaced its workers keeps them."""
+    folder.mkdir(exist_ok=True)
+    marker = folder / f"server-{os.getppid()}-{os.getpgrp()}"
+    if not marker.exists():
+        for path in folder.iterdir():
+            path.unlink()
+        marker.touch()
+
+
+def render(folder: Path, has_answered: Mapping[Path, bool]) -> str:
+    """The text of a scrape. `has_answered` holds every living process."""
+    living = {process.name: process for process in has_answered}
+    up = {process: "" for process, answered in has_answered.items() if not answered}
+    lines: dict[str, list[str]] = {}
+    for path in sorted(folder.glob("*.json")):
+        saved, label = _load(path), f'{LABEL}="{path.stem}"'
+        process = living.get(saved["process"])
+        if process and saved["is_worker"]:
+            up[process] = f",{label}"
+        for name, family in saved["families"].items():
+            if family["samples"] and (process or family["is_cumulative"]):
+                lines.setdefault(name, [family["header"]]).extend(
+                    f"{key[:-1]},{label}}} {value}"
+                    if key[-1] == "}"
+                    else f"{key}{{{label}}} {value}"
+                    for key, value in family["samples"].items()
+                )
+    lines[UP] = [f"# HELP {UP} Whether the worker answered this scrape\n# TYPE {UP} gauge"]
+    for process, label in up.items():
+        lines[UP].append(f'{UP}{{pid="{pid_of(process)}"{label}}} {has_answered[process]:d}')
+    return "\n".join(itertools.chain(*lines.values(), [""]))
+
+
+def _parse(exposition: str, inherited: Mapping[str, Mapping[str, float]]) -> Families:
+    """The client library writes HELP, then TYPE, then the samples of each family."""
+    families: Families = {}
+    for block in f"\n{exposition}".rstrip("\n").split("\n# HELP ")[1:]:
+        description, declaration, *lines = block.split("\n")
+        name, kind = declaration.split()[-2:]
+        header = f"# HELP {description}\n{declaration}"
+        is_cumulative = kind in ("counter", "histogram", "summary")
+        empty = Family(header=header, is_cumulative=is_cumulative, samples={})
+        samples, earlier = families.setdefault(name, empty)["samples"], inherited.get(name, {})
+        for match in filter(None, map(_SAMPLE.match, lines)):
+            samples[match[1]] = float(match[2]) + earlier.get(match[1], 0)
+    return families
+
+
+def _load(path: Path) -> Saved:
+    with suppress(FileNotFoundError, ValueError):  # A power cut can leave the file empty.
+        saved: Saved = json.loads(path.read_bytes())
+        return saved
+    return Saved(process="", is_worker=False, families={})
+
+
+def _cumulative(families: Families) -> Families:
+    return {name: family for name, family in families.items() if family["is_cumulative"]}
+
+
+def _without_zeros(family: Family) -> Family:
+    """A histogram needs its empty buckets."""
+    if not family["header"].endswith(" counter"):
+        return family
+    return {**family, "samples": {key: value for key, value in family["samples"].items() if value}}

@@ -1,0 +1,138 @@
+"""The shared port, with workers that the test starts and ends itself."""
+
+import socket
+import subprocess
+
+import pytest
+
+from tests.control.program import Scrape
+from tests.support import eventually, free_port, require
+
+
+@pytest.fixture
+def port():
+    return free_port()
+
+
+@pytest.fixture
+def shop(port):
+    return f"setup_telemetry('shop', prometheus_port={port}, log_level='error'); prices = make()"
+
+
+def test_the_port_and_the_totals_outlive_the_worker_that_opened_it(start, shop, port, run_folder):
+    first, second = start(f"{shop}; call(prices, 100)"), start(f"{shop}; call(prices, 3)")
+    before = Scrape(port)
+    assert sorted(before.by("worker_slot", "calls_total").values()) == [3, 100]
+
+    # These are never scraped from it: it saves them by itself.
+    first.do("call(prices, 7)")
+    eventually(lambda: any("107.0" in each.read_text() for each in run_folder.glob("*/*/*.json")))
+    first.kill()
+    after = Scrape(port)
+    assert after.by("pid", "tripwatch_worker_up") == {str(second.pid): 1}
+    assert (after.total("calls_total"), after.total("status")) == (110, 1)
+
+    start(f"{shop}; call(prices, 10)").end()
+    last = Scrape(port)
+    assert sorted(last.by("worker_slot", "calls_total").values()) == [3, 117]
+    assert last.total("call_duration_seconds_bucket", le="+Inf") == 120
+    assert not after.went_backwards_from(before) + last.went_backwards_from(after)
+
+
+def test_a_new_run_of_the_service_starts_from_zero(start, shop, port):
+    start(f"{shop}; call(prices, 5)").end()
+    start(f"{shop}; call(prices, 2)")
+    assert Scrape(port).total("calls_total") == 2
+
+
+def test_a_stopped_worker_is_named_even_if_it_opened_the_port(start, shop, port):
+    first, second = start(f"{shop}; call(prices, 5)"), start(shop)
+    Scrape(port)
+    first.stop()
+    second.do("call(prices, 2)")
+    scrape = Scrape(port)
+    assert scrape.by("pid", "tripwatch_worker_up") == {str(first.pid): 0, str(second.pid): 1}
+    assert scrape.total("calls_total") == 7
+
+
+def test_a_worker_that_starts_while_the_only_other_is_stopped_joins_later(start, shop, port):
+    first = start(shop)
+    first.stop()
+    start(f"{shop}; call(prices, 2)")
+    first.kill()
+    eventually(lambda: _is_open(port))
+    assert Scrape(port).total("calls_total") == 2
+
+
+def _is_open(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_masters_own_calls_count_once_and_its_circuits_are_not_shown(start, shop, port):
+    master = start(f"{shop}; call(prices, 7)")
+    Scrape(port)
+    for _ in range(2):
+        master.do("fork(lambda: call(prices, 3 + 4, refuse))")
+    eventually(lambda: Scrape(port).total("status") == 2)
+    scrape = Scrape(port)
+    outcomes = {key: n for key, n in scrape.by("outcome", "calls_total").items() if n}
+    assert outcomes == {"success": 7, "failure": 6, "rejected": 8}
+    assert scrape.total("call_duration_seconds_count") == 13
+    assert scrape.total("status", state="closed") == 0
+    assert len(scrape.by("service_instance_id", "target_info")) == 2
+
+
+def test_the_applications_own_metrics_are_shown_in_a_form_that_prometheus_reads(start, shop, port):
+    code = f"""
+        import prometheus_client
+        from opentelemetry import metrics
+
+        {shop}
+        odd = make('a "b" {{c}} \\\\ é # HELP x')
+        call(odd, 2)
+        prometheus_client.Counter("orders", "Two\\n# HELP lines", ["worker"]).labels("a}} 1").inc(3)
+        prometheus_client.Summary("weights", "Weights").observe(2.5)
+        prometheus_client.Gauge("nothing", "No number").set(float("nan"))
+        metrics.get_meter("app").create_counter("carts", description="Carts").add(4)
+    """
+    start(code), start(code)
+    scrape = Scrape(port)
+    assert scrape.total("calls_total", name='a "b" {c} \\ é # HELP x') == 4
+    assert scrape.by("worker", "orders_total") == {"a} 1": 6}
+    assert (scrape.total("weights_sum"), scrape.total("carts_total")) == (5, 8)
+    command = [require("promtool"), "check", "metrics"]
+    checked = subprocess.run(command, input=scrape.text, capture_output=True, text=True)
+    assert checked.returncode in (0, 3), checked.stderr  # 3 is for advice on names.
+    assert "error" not in checked.stderr
+
+
+def test_another_service_cannot_have_the_port(start, shop):
+    start(shop)
+    with pytest.raises(AssertionError, match="cannot serve metrics on"):
+        start(shop.replace("shop", "mail"))
+
+
+def test_the_standard_variables_open_the_port_or_warn(start, port):
+    code = "setup_telemetry('shop'); prices = make(); call(prices)"
+    variables = {"OTEL_METRICS_EXPORTER": "prometheus", "OTEL_EXPORTER_PROMETHEUS_PORT": str(port)}
+    assert [start(code, **variables).stderr for _ in range(2)] == ["", ""]
+    assert Scrape(port).total("calls_total") == 2
+    other = start(code, OTEL_SERVICE_NAME="mail", **variables)
+    assert "'prometheus' is ignored: [Errno" in other.stderr
+
+
+def test_the_port_works_beside_a_provider_that_is_already_set(start, port):
+    master = start(f"""
+        from opentelemetry import metrics
+        from opentelemetry.sdk.metrics import MeterProvider
+        from tripwatch.export.prometheus import serve_beside_global_provider
+
+        metrics.set_meter_provider(MeterProvider())
+        serve_beside_global_provider("shop", "127.0.0.1", {port})
+        prices = make()
+        call(prices, 2)
+    """)
+    master.do("fork(lambda: call(prices, 3))")
+    scrape = Scrape(port)
+    assert scrape.total("calls_total") == scrape.total("call_duration_seconds_count") == 5

@@ -1,0 +1,46 @@
+"""Four workers under each real server. proofs/workers.py does more of the same, for longer."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.control.program import Scrape
+from tests.control.servers import Server
+from tests.support import eventually
+
+
+@pytest.mark.parametrize("kind", ["gunicorn", "gunicorn --preload", "uvicorn", "celery"])
+def test_one_port_shows_and_one_command_steers_every_worker(kind, tmp_path, run):
+    with Server(kind, tmp_path) as server:
+        server.call(40)
+        before = Scrape(server.port)
+        assert before.total("calls_total", outcome="success") == 40
+        assert list(before.by("worker_slot", "status", state="closed").values()) == [1] * 4
+
+        assert run("open", "prices") == "prices is forced open for 1h, in 4 processes\n"
+        assert Scrape(server.port).total("status", state="open") == 4
+
+        victim = int(server.calls()[-1][0])
+        os.kill(victim, signal.SIGKILL)
+        server.wait_for_workers(without=victim)
+        server.call(20)
+        after = Scrape(server.port)
+        assert after.total("status", state="open") == 4
+        assert after.total("calls_total", outcome="success") == 40
+        assert after.total("call_duration_seconds_count") == 40
+        assert after.total("calls_total", outcome="rejected") == 20
+        assert len(after.by("worker_slot", "calls_total")) == 4
+        assert not after.went_backwards_from(before)
+
+        [circuit] = json.loads(run("status", "--json"))["circuits"]
+        assert (circuit["processes"], circuit["rejected"]) == ({"forced_open": 4}, 20)
+        assert "Traceback" not in server.log or "WorkerLostError" in server.log
+
+
+def test_celerys_recycled_workers_report_every_call(tmp_path):
+    with Server("celery", tmp_path, recycle_after=3) as server:
+        server.call(15)
+        assert len({pid for pid, _ in server.calls()}) > 4
+        eventually(lambda: Scrape(server.port).total("calls_total") == 15)
