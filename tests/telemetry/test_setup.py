@@ -592,6 +592,7 @@ MANY = """
     many = [CircuitBreaker(f"b{n}", ramp_up=1) for n in range(int(os.environ["OTEL_MANY"]))]
     for each in many:
         each.call(str)
+        each.admit().ignore()
         with contextlib.suppress(OSError):
             each.call(refuse)
     reader.get_metrics_data()
@@ -616,10 +617,11 @@ def test_two_thousand_breakers_are_all_named_in_every_instrument():
 
 def test_past_the_limit_totals_stay_exact_and_an_open_circuit_is_named():
     found = json.loads(run(MANY, MANY="7000").stdout)
-    assert "_OTHER" in found["status"]["names"]
+    assert "_OTHER" in found["calls"]["names"]
+    assert found["incident.start"]["names"] == ["b6999"]
     assert "b6999" in found["status"]["names"]
-    assert None not in found["status"]["names"]
-    assert found["calls"]["sum"] == found["call.duration"]["sum"] == 14_000
+    assert not any(None in points["names"] for points in found.values())  # The SDK's overflow.
+    assert found["calls"]["sum"] == found["call.duration"]["sum"] == 21_000
     assert found["status"]["sum"] == 7001
 
 

@@ -1,4 +1,4 @@
-"""How a command complains. A misplaced Redis URL is not repeated, as it may hold a password."""
+"""How a command reports errors. A misplaced URL is not repeated, as it may hold a password."""
 
 import argparse
 import re
@@ -9,7 +9,8 @@ from typing import NoReturn
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         hidden = hide_urls(message)
-        super().error(hidden if hidden == message else f"{hidden}; give COMMAND --redis URL")
+        is_redis = re.search(r"(?i)\b(rediss?|unix)://\.\.\.", hidden)
+        super().error(f"{hidden}; give COMMAND --redis URL" if is_redis else hidden)
 
 
 def fail(problem: str, status: int = 1) -> int:
@@ -18,4 +19,4 @@ def fail(problem: str, status: int = 1) -> int:
 
 
 def hide_urls(text: str) -> str:
-    return re.sub(r"(?i)\b(rediss?|unix)://\S+?(?='?(?:\s|$))", r"\1://...", text)
+    return re.sub(r"(?i)\b(rediss?|unix|amqps?)://\S+?(?='?(?:\s|$))", r"\1://...", text)
