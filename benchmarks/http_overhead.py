@@ -15,8 +15,8 @@ from aiohttp import web
 from benchmarks.table import print_table
 from benchmarks.timing import Batch, cpu_times, repeat
 from tripwatch import BreakerGroup, CircuitBreaker, RejectedError
+from tripwatch.adapter import Breakers
 from tripwatch.http.aiohttp import BreakerMiddleware
-from tripwatch.http.exchange import Breakers
 from tripwatch.http.httpx import guard_client
 from tripwatch.http.requests import BreakerAdapter
 

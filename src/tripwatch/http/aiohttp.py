@@ -2,33 +2,26 @@
 
 import asyncio
 import sys
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
-from tripwatch._extras import needs_extra
-from tripwatch.breaker import errors
-from tripwatch.breaker.group import Breakers
-from tripwatch.core.states import FAILURE, IGNORED, TIMEOUT, Outcome
-from tripwatch.http.exchange import (
-    FAILURE_STATUSES,
-    LATE_BODY,
-    Circuits,
-    Client,
-    Exchange,
-    Rejection,
-    trail,
-)
+import tripwatch
+from tripwatch.adapter import Breakers, needs_extra
+from tripwatch.http import internals
+from tripwatch.http.exchange import FAILURE_STATUSES, LATE_BODY, Exchange, Rejection, Router
 
 with needs_extra("aiohttp"):
     import aiohttp
     from aiohttp.http import HttpProcessingError
+    from aiohttp.tracing import Trace
 
 __all__ = ["BreakerMiddleware", "CircuitOpenError", "ConcurrencyLimitError"]
 
 
-class _Refused(Rejection, aiohttp.ClientConnectorError):
-    """What a refused connection raises, and one of the errors that aiohttp does not retry."""
+class _Rejection(Rejection, aiohttp.ClientConnectorError):
+    """Its base is what a refused connection raises, which aiohttp does not retry."""
 
     # The base class reads these from a connection, and there was none.
     host, port, ssl = "", 0, True
@@ -38,76 +31,177 @@ class _Refused(Rejection, aiohttp.ClientConnectorError):
         return ConnectionRefusedError(str(self))
 
 
-class CircuitOpenError(_Refused, errors.CircuitOpenError):
+class CircuitOpenError(_Rejection, tripwatch.CircuitOpenError):
     """Both a `tripwatch.CircuitOpenError` and an `aiohttp.ClientConnectorError`."""
 
 
-class ConcurrencyLimitError(_Refused, errors.ConcurrencyLimitError):
+class ConcurrencyLimitError(_Rejection, tripwatch.ConcurrencyLimitError):
     """Both a `tripwatch.ConcurrencyLimitError` and an `aiohttp.ClientConnectorError`."""
 
 
-def _blame(error: BaseException) -> Outcome | None:
-    through = trail(error)
-    in_upload = "ClientRequest.write_bytes" in through and not any(
-        function.startswith("StreamWriter.") for function in through
-    )
-    if in_upload or "BaseConnector._wait_for_available_connection" in through:
-        return IGNORED
-    if not isinstance(error, Exception):
-        return None
-    if isinstance(error, TimeoutError):
-        return TIMEOUT
-    # The bare class means that the session closed.
-    if isinstance(error, aiohttp.InvalidURL) or type(error) is aiohttp.ClientConnectionError:
-        return IGNORED
-    theirs = aiohttp.ClientError | HttpProcessingError | ConnectionError
-    return FAILURE if isinstance(error, theirs) else IGNORED
-
-
-_AIOHTTP = Client(CircuitOpenError, ConcurrencyLimitError, _blame)
-
-
 class BreakerMiddleware:
-    """Put it last among the middlewares, so that it sees each attempt and only the network."""
+    """A client middleware that sends each request through a breaker.
+
+    Put it last among the middlewares, so that it sees each attempt and only the network.
+
+    Args:
+        breakers: A breaker, or a group that gets one breaker for each host and port.
+        failure_statuses: The statuses that count as failures.
+    """
 
     def __init__(
         self, breakers: Breakers, *, failure_statuses: Collection[int] = FAILURE_STATUSES
     ) -> None:
-        self._circuits = Circuits(_AIOHTTP, breakers, failure_statuses)
+        self._router = Router(breakers, failure_statuses)
 
     async def __call__(
         self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
         url = request.url
-        exchange = self._circuits.admit(request, request.method, url.scheme, url.host, url.port)
-        with exchange:
+        exchange = _Exchange(self._router, request, request.method, url.scheme, url.host, url.port)
+        try:
+            with exchange.permit.active():
+                response = await _send(request, handler, exchange)
+        except BaseException as error:
+            exchange.record_error(error)
+            raise
+        connection, is_complete = response.connection, response.content.is_eof()
+        if exchange.timeout is not None and connection and not is_complete:
+            _limit_body(response, connection, exchange)
+        exchange.record_head(response, response.status, response.headers, is_complete)
+        if exchange.awaits_body and connection:
+            _watch_body(response, connection, exchange)
+        return response
+
+
+class _Exchange(Exchange):
+    rejections = CircuitOpenError, ConcurrencyLimitError
+
+    def judge(self, error: Exception) -> None:
+        if isinstance(error.__cause__, HttpProcessingError) and isinstance(
+            error, aiohttp.ClientResponseError
+        ):
+            # A reply that is not HTTP gets the status 400, which the server never sent.
+            self.permit.record_error(error.__cause__)
+        elif isinstance(error, TimeoutError) and not self.is_paused:
+            self.permit.timed_out(error)
+        elif _is_server_fault(error):
+            self.permit.record_error(error)
+        else:
+            self.permit.ignore(error)
+
+
+def _is_server_fault(error: Exception) -> bool:
+    # The bare `ClientConnectionError` means that the session was closed.
+    return (
+        isinstance(error, aiohttp.ClientError | HttpProcessingError | ConnectionError)
+        and not isinstance(error, aiohttp.InvalidURL | TimeoutError)
+        and type(error) is not aiohttp.ClientConnectionError
+    )
+
+
+# The request
+
+
+def _send(
+    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType, exchange: Exchange
+) -> Awaitable[aiohttp.ClientResponse]:
+    is_queued = internals.must_wait_for_pool(request)
+    has_producer = not isinstance(request.body, bytes | aiohttp.BytesPayload)
+    if exchange.timeout is None and not is_queued and not has_producer:
+        return handler(request)
+
+    async def send() -> aiohttp.ClientResponse:
+        with ExitStack() as hooks:
+            if is_queued:
+                hooks.enter_context(_watching_pool(request, exchange))
+            if has_producer:
+                hooks.enter_context(_watching_upload(request.body, exchange))
             try:
                 async with asyncio.timeout(exchange.timeout) as deadline:
-                    response = await handler(request)
+                    return await handler(request)
             except TimeoutError as error:
                 if not deadline.expired():
                     raise
                 raise aiohttp.ServerTimeoutError(f"no response in {exchange.timeout} s") from error
-            except aiohttp.ClientResponseError as error:
-                # A reply that is not HTTP gets the status 400, which the server never sent.
-                if isinstance(error.__cause__, HttpProcessingError):
-                    exchange.broke(error.__cause__)
-                raise
-        connection, complete = response.connection, response.content.is_eof()
-        if exchange.timeout is not None and connection and not complete and response.status != 101:
-            _limit(response, connection, exchange)
-        if exchange.answered(response, response.status, response.headers, complete) and connection:
-            _watch(response, connection, exchange)
-        return response
+
+    return send()
 
 
-def _limit(response: Any, connection: Any, exchange: Exchange) -> None:
+@contextmanager
+def _watching_pool(request: aiohttp.ClientRequest, exchange: Exchange) -> Iterator[None]:
+    # A session takes trace configs only when it is made, so this request gets a trace of its own.
+    trace: Any = Trace(request.session, _POOL_EVENTS, exchange)  # type: ignore[arg-type]
+    traces = internals.traces_of(request)
+    traces.append(trace)
+    try:
+        yield
+    finally:
+        traces.remove(trace)
+
+
+async def _on_queued(session: object, exchange: Any, params: object) -> None:
+    exchange.pause()
+
+
+async def _on_dequeued(session: object, exchange: Any, params: object) -> None:
+    exchange.resume()
+
+
+_POOL_EVENTS = aiohttp.TraceConfig()
+_POOL_EVENTS.on_connection_queued_start.append(_on_queued)
+_POOL_EVENTS.on_connection_queued_end.append(_on_dequeued)
+_POOL_EVENTS.freeze()
+
+
+@contextmanager
+def _watching_upload(payload: Any, exchange: Exchange) -> Iterator[None]:
+    """A payload runs the caller's code, and waits for the server only when it calls the writer."""
+    write_payload = payload.write_with_length
+
+    async def write_with_length(writer: Any, length: int | None) -> None:
+        exchange.pause()
+        try:
+            await write_payload(_UploadWriter(writer, exchange), length)
+        except Exception as error:
+            if exchange.is_paused:
+                exchange.permit.ignore(error)
+            raise
+        exchange.resume()
+
+    payload.write_with_length = write_with_length
+    try:
+        yield
+    finally:
+        vars(payload).pop("write_with_length", None)
+
+
+class _UploadWriter:
+    def __init__(self, writer: Any, exchange: Exchange) -> None:
+        self._writer, self._exchange = writer, exchange
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._writer, name)
+
+    async def write(self, *args: Any, **kwargs: Any) -> None:
+        self._exchange.resume()
+        await self._writer.write(*args, **kwargs)
+        self._exchange.pause()
+
+
+# The response body
+
+
+def _limit_body(response: Any, connection: Any, exchange: Exchange) -> None:
+    if response.status == 101:
+        return  # What follows an upgrade is not HTTP.
     kind: type = type(response)
-    response.__class__, response._time_for_body = _with_deadline(kind), exchange.time_for_body()
+    response.__class__, response.tripwatch_timeout = _with_deadline(kind), exchange.time_for_body()
     if connection.transport is not None:
         protocol = connection.protocol
-        protocol.read_timeout = exchange.silence(protocol.read_timeout or None, response.headers)
-        # If the buffer is full it is the reader who is silent. The timer starts when it resumes.
+        read_timeout = protocol.read_timeout or None
+        protocol.read_timeout = exchange.idle_timeout(read_timeout, response.headers)
+        # If the buffer is full, the silence is the reader's. The timer starts when it reads again.
         if connection.transport.is_reading():
             protocol.start_timeout()
 
@@ -119,7 +213,7 @@ def _with_deadline(kind: Any) -> type:
     async def read(self: Any) -> Any:
         late = aiohttp.ServerTimeoutError(LATE_BODY)
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(self._time_for_body, self.content.set_exception, late)
+        timer = loop.call_later(self.tripwatch_timeout, self.content.set_exception, late)
         try:
             return await kind.read(self)
         finally:
@@ -128,23 +222,24 @@ def _with_deadline(kind: Any) -> type:
     return type(kind.__name__, (kind,), {"read": read, "__slots__": ()})
 
 
-def _watch(response: aiohttp.ClientResponse, connection: Any, exchange: Exchange) -> None:
-    body, is_sized = response.content, "Content-Length" in response.headers
-    unrelated = sys.exception()
+def _watch_body(response: aiohttp.ClientResponse, connection: Any, exchange: Exchange) -> None:
+    body, has_length = response.content, "Content-Length" in response.headers
+    earlier_error = sys.exception()
 
-    def released() -> None:
+    def on_release() -> None:
         error = None if body.is_eof() else body.exception()
         if type(error) is aiohttp.ClientConnectionError:
-            # Closed from this side, and only the error now being handled can say why.
+            # This side closed the response, and only the error now being handled can say why.
             error = sys.exception()
-            if error is unrelated or not isinstance(error, TimeoutError | asyncio.CancelledError):
+            is_interruption = isinstance(error, TimeoutError | asyncio.CancelledError)
+            if error is earlier_error or not is_interruption:
                 error = None
-            elif not is_sized:
+            elif not has_length:
                 error = asyncio.CancelledError()  # A stream that outlives `total` is not at fault.
         if error is None:
-            exchange.ended()
+            exchange.record_end()
         else:
-            exchange.broke(error)
+            exchange.record_error(error)
 
-    body.on_eof(exchange.ended)
-    connection.add_callback(released)
+    body.on_eof(exchange.record_end)
+    connection.add_callback(on_release)

@@ -7,73 +7,43 @@ and stops the clock of `slow_after`, and the call is settled when the body ends.
 and may last as long as it likes.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from contextvars import copy_context
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from time import monotonic
-from traceback import walk_tb
-from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar
 
-from tripwatch.breaker import errors
-from tripwatch.breaker.call import Call, admit
-from tripwatch.breaker.circuit import CircuitBreaker
-from tripwatch.breaker.group import BreakerGroup, Breakers, check_breakers
-from tripwatch.breaker.statuses import is_http_failure
-from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT, Outcome
-from tripwatch.http.retry_after import retry_after
-from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.fields import error_type_of
+from tripwatch import (
+    BreakerGroup,
+    CircuitBreaker,
+    CircuitOpenError,
+    ConcurrencyLimitError,
+    RejectedError,
+)
+from tripwatch.adapter import Breakers, Fields, check_breakers, is_http_failure, recast, retry_after
 
 FAILURE_STATUSES = frozenset(filter(is_http_failure, range(100, 1000)))
 LATE_BODY = "the body did not come within the breaker's timeout"
 
-_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
-# Any other method is the caller's own text.
-_METHODS = frozenset(
+_DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
+# Any other method is the caller's own text, which must stay out of telemetry.
+_KNOWN_METHODS = frozenset(
     {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"}
 )
 
 
-class Rejection(errors.RejectedError):
-    """Mixed into a client's connection error."""
+class Rejection(RejectedError):
+    """The base of rejections that are also a client library's connection error."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The request stays behind: it holds credentials, and perhaps a file or a lock.
+        # The request is left out: it holds credentials, and perhaps a file or a lock.
         state = {key: value for key, value in vars(self).items() if key.strip("_") != "request"}
         return *super().__reduce__()[:2], state
 
 
-class Client(NamedTuple):
-    """What is particular to a client library."""
+class Router:
+    """An adapter's checked options, which choose the breaker for each request."""
 
-    circuit_open: type[errors.CircuitOpenError]
-    concurrency_limit: type[errors.ConcurrencyLimitError]
-    blame: Callable[[BaseException], Outcome | None]
-    """What an error means: a timeout, a failure, or ignored as the client's own fault.
-
-    None leaves it to the breaker, as for a cancellation.
-    """
-
-
-def trail(error: object) -> set[str]:
-    """The functions that an error and its causes came through.
-
-    Clients raise the same types for their own troubles as for the server's, so only this tells.
-    """
-    functions: set[str] = set()
-    for _ in range(8):  # Causes can form a loop.
-        if isinstance(error, BaseException):
-            functions.update(frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__))
-            error = error.__cause__
-    return functions
-
-
-class Circuits:
-    """Finds the breaker for each request, and asks it."""
-
-    def __init__(
-        self, client: Client, breakers: Breakers, failure_statuses: Collection[int]
-    ) -> None:
+    def __init__(self, breakers: Breakers, failure_statuses: Collection[int]) -> None:
         check_breakers(breakers)
         if not isinstance(failure_statuses, Collection) or not all(
             isinstance(status, int) and 100 <= status < 1000 for status in failure_statuses
@@ -82,55 +52,94 @@ class Circuits:
                 f"failure_statuses={failure_statuses!r} is not a set of HTTP statuses; "
                 "give one such as {502, 503, 504}"
             )
-        self.client, self.breakers = client, breakers
+        self.breakers = breakers
         self.failure_statuses = frozenset(failure_statuses)
 
-    def admit(
-        self, request: object, method: str | None, scheme: str, host: str | None, port: int | None
-    ) -> "Exchange":
-        host, port = host or "", port or _PORTS.get(scheme, 0)
-        breaker = self.breakers
-        if isinstance(breaker, BreakerGroup):
-            breaker = breaker[f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
-        attributes: Fields = {
-            "http.request.method": method if method in _METHODS else "_OTHER",
-            "server.address": host,
-            "server.port": port,
-        }
-        try:
-            return Exchange(self, breaker, admit(breaker._engine, attributes))
-        except errors.RejectedError as rejection:
-            raise self._in_clients_terms(rejection, request, host, port) from None
-
-    def _in_clients_terms(self, rejection: Any, request: object, host: str, port: int) -> Any:
-        error: Any = errors.recast(
-            rejection, self.client.circuit_open, self.client.concurrency_limit
-        )
-        error.request, error.host, error.port = request, host, port
-        return error
+    def breaker_for(self, request: object, host: str, port: int) -> CircuitBreaker:
+        if not isinstance(self.breakers, BreakerGroup):
+            return self.breakers
+        return self.breakers[f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
 
 
 class Exchange:
-    """An admitted request. Send it in a `with` block, then tell of the response and its body."""
+    """One admitted request. Making it raises the client's kind of rejection if it may not go.
 
-    __slots__ = (
-        "_began",
-        "_breaker",
-        "_call",
-        "_circuits",
-        "_context",
-        "_scope",
-        "_status",
-        "timeout",
-    )
+    Each client has a subclass, which names its rejections and judges its errors.
+    """
 
-    def __init__(self, circuits: Circuits, breaker: CircuitBreaker, call: Call) -> None:
-        # The breaker is held so that it outlives being dropped by its group.
-        self._circuits, self._breaker, self._call = circuits, breaker, call
-        self._status: Fields | None = None
-        self._context = copy_context()
-        self.timeout = call.engine.settings.timeout
-        self._began = monotonic()
+    rejections: ClassVar[tuple[type[CircuitOpenError], type[ConcurrencyLimitError]]]
+
+    is_paused = False
+    awaits_body = False
+
+    def __init__(
+        self,
+        router: Router,
+        request: object,
+        method: str | None,
+        scheme: str,
+        host: str | None,
+        port: int | None,
+    ) -> None:
+        host, port = host or "", port or _DEFAULT_PORTS.get(scheme, 0)
+        attributes: Fields = {
+            "http.request.method": method if method in _KNOWN_METHODS else "_OTHER",
+            "server.address": host,
+            "server.port": port,
+        }
+        # The breaker is kept, since its group may drop it while the request is under way.
+        self._breaker = router.breaker_for(request, host, port)
+        try:
+            self.permit = self._breaker.admit(attributes, handles_timeout=True)
+        except RejectedError as rejection:
+            raise self._recast(rejection, request, host, port) from None
+        self.timeout = self.permit.timeout
+        self._failure_statuses = router.failure_statuses
+        self._waiting_since = monotonic()
+
+    def _recast(self, rejection: RejectedError, request: object, host: str, port: int) -> Any:
+        error: Any = recast(rejection, *self.rejections)
+        error.request, error.host, error.port = request, host, port
+        return error
+
+    # Waits on the client's side
+
+    def pause(self) -> None:
+        """The request waits for the client's pool, or for the next piece of its own upload."""
+        self.is_paused = True
+        self.permit.pause()
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self._waiting_since = monotonic()
+        self.permit.resume()
+
+    @contextmanager
+    def producing(self) -> Iterator[None]:
+        """A block in which the caller's code makes its upload. An error in it is the caller's."""
+        self.pause()
+        try:
+            yield
+        except Exception as error:
+            self.permit.ignore(error)
+            raise
+        self.resume()
+
+    def upload(self, pieces: Iterable[Any]) -> Iterator[Any]:
+        with self.producing():
+            for piece in pieces:
+                self.resume()
+                yield piece
+                self.pause()
+
+    async def async_upload(self, pieces: AsyncIterable[Any]) -> AsyncIterator[Any]:
+        with self.producing():
+            async for piece in pieces:
+                self.resume()
+                yield piece
+                self.pause()
+
+    # The breaker's timeout
 
     def shorten(self, timeout: Any) -> Any:
         """The shorter of the caller's timeout and the breaker's."""
@@ -140,63 +149,55 @@ class Exchange:
         return min(timeout, self.timeout) if isinstance(timeout, int | float) else timeout
 
     def time_for_body(self) -> float:
-        """What the head has left of `timeout`. Ask as soon as it has come."""
+        """How much of `timeout` is left. Ask as soon as the head of the response has come."""
         assert self.timeout is not None
-        left = self._began + self.timeout - monotonic()
+        left = self._waiting_since + self.timeout - monotonic()
         # A long upload or the client's own retries were let through, so do not waste their answer.
         return left if left > 0 else self.timeout
 
-    def silence(self, theirs: Any, headers: Mapping[str, str]) -> Any:
-        """How long a streamed body may be quiet. An event stream may; a download has stalled."""
-        return self.shorten(theirs) if "Content-Length" in headers else theirs
+    def idle_timeout(self, read_timeout: Any, headers: Mapping[str, str]) -> Any:
+        """How long a streamed body may be silent.
 
-    def __enter__(self) -> Self:
-        self._scope = self._call.enter()
-        return self
+        A body of known length is a download, and silence means that it has stalled. Any other may
+        be a stream of events, so only the caller's `read_timeout` applies.
+        """
+        return self.shorten(read_timeout) if "Content-Length" in headers else read_timeout
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
+    # Verdicts
+
+    def record_head(
+        self, response: object, status: int, headers: Mapping[str, str], is_complete: bool
     ) -> None:
-        if self._scope is not None:
-            self._call.leave(self._scope)
-        if error is not None:
-            self.broke(error)
+        """Judge the status and headers. `awaits_body` then says whether the body will decide."""
+        permit = self.permit
+        permit.set_attributes({"http.response.status_code": status})
+        if status in self._failure_statuses:
+            permit.fail(None, retry_after(headers), error_type=str(status))
+            return
+        is_final = is_complete or status == 101  # What follows an upgrade is not HTTP.
+        wait = retry_after(headers) if permit.judges_results else None
+        permit.record_result(response, retry_after=wait, final=is_final)
+        self.awaits_body = not (is_final or permit.settled)
 
-    def answered(
-        self, response: object, status: int, headers: Mapping[str, str], complete: bool
-    ) -> bool:
-        """Judge the head of the response. True if the verdict now hangs on the body."""
-        call = self._call
-        self._status = {"http.response.status_code": status}
-        call.add_attributes(self._status)
-        if status in self._circuits.failure_statuses:
-            call.settle(FAILURE, str(status), None, retry_after(headers))
-        else:
-            # After an upgrade, what follows is not HTTP.
-            call.returned(response, complete or status == 101, retry_after(headers))
-        return call in call.engine.in_flight
-
-    def broke(self, error: BaseException) -> None:
-        call = self._call
-        blame = self._circuits.client.blame(error)
-        if blame is IGNORED:
-            call.settle(blame, error_type_of(error), error)
-        elif not isinstance(error, GeneratorExit):  # That reader may yet close the response.
-            call.raised(error, TIMEOUT if blame is TIMEOUT else None)
-
-    def ended(self) -> None:
+    def record_end(self) -> None:
         """The body was read, or the caller wants no more of it.
 
         Both are successes. Otherwise a caller who only looks at statuses would feed the trip rule
         nothing but failures.
         """
-        call = self._call
-        if call in call.engine.in_flight:
-            # A connection's callbacks and the collector run with some other request's log context.
-            outcome = SUCCESS if self._status else IGNORED
-            self._context.copy().run(call.settle, outcome)
+        if self.awaits_body:
+            self.awaits_body = False
+            self.permit.succeed()
 
-    __del__ = ended
+    __del__ = record_end
+
+    def record_error(self, error: BaseException) -> None:
+        """Sending the request or reading its body raised."""
+        if isinstance(error, Exception):
+            self.judge(error)
+        elif not isinstance(error, GeneratorExit):  # That reader may yet close the response.
+            self.permit.record_error(error)
+
+    def judge(self, error: Exception) -> None:
+        """Settle the permit by what this error means in the client's library."""
+        raise NotImplementedError

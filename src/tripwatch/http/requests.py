@@ -1,72 +1,54 @@
 """An adapter for requests: `session.mount("https://", BreakerAdapter(breaker))`."""
 
-from collections.abc import Callable, Collection, Generator
-from contextlib import closing
-from time import monotonic
+from collections.abc import Collection
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from tripwatch._extras import needs_extra
-from tripwatch.breaker import errors
-from tripwatch.breaker.group import Breakers
-from tripwatch.core.states import FAILURE, IGNORED, TIMEOUT, Outcome
-from tripwatch.http.exchange import (
-    FAILURE_STATUSES,
-    LATE_BODY,
-    Circuits,
-    Client,
-    Exchange,
-    Rejection,
-    trail,
-)
+import tripwatch
+from tripwatch.adapter import Breakers, needs_extra
+from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Rejection, Router
 
 with needs_extra("requests"):
     import requests
     import urllib3
     from requests.adapters import HTTPAdapter
     from requests.exceptions import InvalidHeader, RetryError
-    from urllib3 import exceptions as wire
+    from urllib3 import exceptions as urllib3_errors
+
+    from tripwatch.http import urllib3_hooks as hooks
 
 __all__ = ["BreakerAdapter", "CircuitOpenError", "ConcurrencyLimitError"]
 
+_CLIENT_FAULTS = (
+    urllib3_errors.EmptyPoolError,
+    urllib3_errors.ClosedPoolError,
+    urllib3_errors.LocationValueError,
+)
+# A bad header is the server's, since the caller's were checked when the request was prepared.
+_SERVER_FAULTS = (requests.ConnectionError, RetryError, InvalidHeader, urllib3_errors.HTTPError)
 
-class _Refused(Rejection, requests.ConnectionError):
+
+class _Rejection(Rejection, requests.ConnectionError):
     request = None
     response = None
 
 
-class CircuitOpenError(_Refused, errors.CircuitOpenError):
+class CircuitOpenError(_Rejection, tripwatch.CircuitOpenError):
     """Both a `tripwatch.CircuitOpenError` and a `requests.ConnectionError`."""
 
 
-class ConcurrencyLimitError(_Refused, errors.ConcurrencyLimitError):
+class ConcurrencyLimitError(_Rejection, tripwatch.ConcurrencyLimitError):
     """Both a `tripwatch.ConcurrencyLimitError` and a `requests.ConnectionError`."""
 
 
-def _blame(error: BaseException) -> Outcome | None:
-    if not isinstance(error, Exception):
-        return None
-    # requests wraps urllib3's errors, which wrap the last attempt's, and says less each time.
-    cause = error.args[0] if isinstance(error, requests.RequestException) and error.args else error
-    if isinstance(cause, wire.MaxRetryError):
-        cause = cause.reason
-    through = trail(cause).union(*map(trail, getattr(cause, "args", ())))
-    if "HTTPConnection.request" in through and "HTTPConnection.send" not in through:
-        return IGNORED  # From the caller's own upload.
-    if isinstance(cause, wire.EmptyPoolError | wire.ClosedPoolError | wire.LocationValueError):
-        return IGNORED
-    if isinstance(error, requests.Timeout) or isinstance(cause, wire.ReadTimeoutError):
-        return TIMEOUT
-    # A bad header is the server's: the caller's were checked when the request was prepared.
-    theirs = requests.ConnectionError | RetryError | InvalidHeader | wire.HTTPError
-    return FAILURE if isinstance(error, theirs) else IGNORED
-
-
-_REQUESTS = Client(CircuitOpenError, ConcurrencyLimitError, _blame)
-
-
 class BreakerAdapter(HTTPAdapter):
-    """An `HTTPAdapter`, whose options it takes: `pool_maxsize`, `max_retries` and the rest."""
+    """An `HTTPAdapter` that sends each request through a breaker. Mount it on a session.
+
+    Args:
+        breakers: A breaker, or a group that gets one breaker for each host and port.
+        failure_statuses: The statuses that count as failures.
+        **options: The options of `HTTPAdapter`, such as `pool_maxsize` and `max_retries`.
+    """
 
     def __init__(
         self,
@@ -75,7 +57,7 @@ class BreakerAdapter(HTTPAdapter):
         failure_statuses: Collection[int] = FAILURE_STATUSES,
         **options: Any,
     ) -> None:
-        self._circuits = Circuits(_REQUESTS, breakers, failure_statuses)
+        self._router = Router(breakers, failure_statuses)
         super().__init__(**options)
 
     def send(
@@ -86,27 +68,66 @@ class BreakerAdapter(HTTPAdapter):
         *args: Any,
         **kwargs: Any,
     ) -> requests.Response:
+        """Send the request as `HTTPAdapter` does, or raise a rejection and send nothing."""
         try:
             url = urlsplit(request.url or "")
             port = url.port
         except ValueError as error:
             raise requests.exceptions.InvalidURL(error, request=request) from error
-        exchange = self._circuits.admit(request, request.method, url.scheme, url.hostname, port)
-        with exchange:
-            response = super().send(request, stream, _shorter(timeout, exchange), *args, **kwargs)
+        exchange = _Exchange(self._router, request, request.method, url.scheme, url.hostname, port)
+        body, token = request.body, hooks.current_exchange.set(exchange)
+        try:
+            request.body = hooks.watched_upload(body, exchange)
+            shorter = timeout if exchange.timeout is None else _shorten(timeout, exchange)
+            with exchange.permit.active():
+                response = super().send(request, stream, shorter, *args, **kwargs)
+        except BaseException as error:
+            exchange.record_error(error)
+            raise
+        finally:
+            request.body = body
+            hooks.current_exchange.reset(token)
         raw = response.raw
-        complete = type(raw) is not urllib3.HTTPResponse or raw.length_remaining == 0
-        if exchange.timeout is not None and not complete:
-            _limit(raw, exchange, _read_timeout(timeout), stream)
-        if exchange.answered(response, response.status_code, response.headers, complete):
-            _Body.watch(raw, exchange)
+        has_body = hooks.has_body_to_come(raw)
+        if has_body and exchange.timeout is not None:
+            hooks.limit_body(raw, exchange, _read_timeout(timeout), stream)
+        exchange.record_head(response, response.status_code, response.headers, not has_body)
+        if exchange.awaits_body:
+            hooks.watch_body(raw, exchange)
         return response
+
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        """The pool that `HTTPAdapter` chooses. Waiting for it will not count against the server."""
+        pool = super().get_connection_with_tls_context(*args, **kwargs)
+        hooks.watch_pool(pool)
+        return pool
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a breaker cannot be pickled; mount a BreakerAdapter in each process")
 
 
-def _shorter(timeout: Any, exchange: Exchange) -> Any:
+class _Exchange(Exchange):
+    rejections = CircuitOpenError, ConcurrencyLimitError
+
+    def judge(self, error: Exception) -> None:
+        # requests wraps urllib3's error, which wraps the last attempt's, and says less each time.
+        is_wrapper = isinstance(error, requests.RequestException) and error.args
+        cause = error.args[0] if is_wrapper else error
+        if isinstance(cause, urllib3_errors.MaxRetryError):
+            cause = cause.reason
+        if isinstance(cause, _CLIENT_FAULTS) or not isinstance(
+            error, (requests.Timeout, *_SERVER_FAULTS)
+        ):
+            self.permit.ignore(error)
+        elif isinstance(error, requests.Timeout) or isinstance(
+            cause, urllib3_errors.ReadTimeoutError
+        ):
+            self.permit.timed_out(error)
+        else:
+            self.permit.record_error(error)
+
+
+def _shorten(timeout: Any, exchange: Exchange) -> Any:
     if isinstance(timeout, urllib3.Timeout):
         timeout = timeout.clone()
         timeout.total = exchange.shorten(timeout.total)
@@ -123,77 +144,3 @@ def _read_timeout(timeout: Any) -> float | None:
         timeout = timeout.read_timeout
     seconds: float | None = timeout[1] if isinstance(timeout, tuple) else timeout
     return seconds
-
-
-def _limit(raw: Any, exchange: Exchange, theirs: float | None, is_stream: bool) -> None:
-    if raw.connection is None or raw.isclosed():
-        return  # A mock, or there is nothing more to come.
-    # Not `connection.sock`, which is gone if the server said `Connection: close`.
-    set_timeout = raw._fp.fp.raw._sock.settimeout
-    if is_stream:
-        set_timeout(exchange.silence(theirs, raw.headers))
-        return
-    deadline = monotonic() + exchange.time_for_body()
-
-    # In place of `raw.stream`, each of whose reads lasts for as long as bytes trickle in.
-    def stream(amt: Any = None, decode_content: Any = None) -> Generator[bytes, None, None]:
-        del raw.stream
-        while True:
-            if not raw.isclosed():
-                if (left := deadline - monotonic()) <= 0:
-                    exchange.broke(late := wire.ReadTimeoutError(raw._pool, "", LATE_BODY))
-                    raw.close()
-                    raw.release_conn()
-                    raise late
-                set_timeout(min(left, theirs or left))
-            if not (piece := raw.read1(2**16, decode_content)):
-                return
-            yield piece
-
-    raw.stream = stream
-
-
-class _Body(urllib3.HTTPResponse):
-    """Every way of reading `response.raw` comes down to these methods."""
-
-    _exchange: Exchange
-    _is_reading = False
-
-    @classmethod
-    def watch(cls, raw: Any, exchange: Exchange) -> None:
-        # Changed in place, since callers use it as a file, set its attributes and test its type.
-        raw.__class__, raw._exchange = cls, exchange
-        raw._note_end()  # `failure_if` may have read it all.
-
-    # Arguments are named, since requests reads 10 kB at a time and repacking them would show.
-    def read(self, amt: Any = None, decode_content: Any = None, cache_content: Any = False) -> Any:
-        return self._watching(urllib3.HTTPResponse.read, self, amt, decode_content, cache_content)
-
-    def read1(self, amt: Any = None, decode_content: Any = None) -> Any:
-        return self._watching(super().read1, amt, decode_content)
-
-    def read_chunked(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
-        with closing(super().read_chunked(*args, **kwargs)) as chunks:
-            while (chunk := self._watching(next, chunks, None)) is not None:
-                yield chunk
-
-    def _watching(self, read: Callable[..., Any], *args: Any) -> Any:
-        self._is_reading = True
-        try:
-            data = read(*args)
-        except BaseException as error:
-            self._exchange.broke(error)
-            raise
-        finally:
-            self._is_reading = False
-        self._note_end()
-        return data
-
-    def _note_end(self) -> None:
-        if self.isclosed():
-            self._exchange.ended()
-
-    def close(self) -> None:
-        if not self._is_reading:  # urllib3 closes a broken body before it raises.
-            self._exchange.ended()
-        super().close()

@@ -1,0 +1,51 @@
+"""Every private attribute of a client library that the adapters use.
+
+None of these has a public equivalent. A test calls each one on the installed library, and each
+extra has an upper bound on its library's major version.
+"""
+
+from collections.abc import Callable
+from socket import socket
+from typing import Any
+
+# httpx
+
+
+def transports_of(client: Any) -> list[Any]:
+    """A client's own transport, and those of its proxies and mounts."""
+    return [client._transport, *filter(None, client._mounts.values())]
+
+
+def wrap_transports(client: Any, wrap: Callable[[Any], Any]) -> None:
+    client._transport = wrap(client._transport)
+    client._mounts = {pattern: each and wrap(each) for pattern, each in client._mounts.items()}
+
+
+def transport_for(client: Any, url: object) -> Any:
+    return client._transport_for_url(url)
+
+
+# urllib3
+
+
+def socket_of(response: Any) -> socket:
+    # `response.connection.sock` is gone if the server said `Connection: close`.
+    found: socket = response._fp.fp.raw._sock
+    return found
+
+
+def pool_of(response: Any) -> Any:
+    return response._pool
+
+
+# aiohttp
+
+
+def must_wait_for_pool(request: Any) -> bool:
+    return bool(request.session.connector._available_connections(request.connection_key) <= 0)
+
+
+def traces_of(request: Any) -> list[Any]:
+    """The list of traces that the connector will notify while it connects this request."""
+    traces: list[Any] = request._traces
+    return traces

@@ -1,0 +1,49 @@
+"""The private attributes that the adapters use. A failure here means that a library has changed."""
+
+import aiohttp
+import httpx
+import pytest
+import urllib3
+
+from tests.http.server import Handler
+from tripwatch.http import internals
+
+
+@pytest.mark.parametrize("kind", [httpx.Client, httpx.AsyncClient])
+def test_an_httpx_clients_transports(kind):
+    usual, mounted, wrapper = (httpx.MockTransport(print) for _ in range(3))
+    client = kind(transport=usual, mounts={"https://": mounted, "ftp://": None})
+    assert internals.transports_of(client) == [usual, mounted]
+    assert internals.transport_for(client, httpx.URL("https://a.test")) is mounted
+    internals.wrap_transports(client, lambda transport: wrapper)
+    for url in ("http://a.test", "https://a.test", "ftp://a.test"):
+        assert internals.transport_for(client, httpx.URL(url)) is wrapper
+
+
+def test_a_urllib3_responses_socket_and_pool(server):
+    server.does(lambda handler: handler.head(200, {"Connection": "close"}), Handler.hang)
+    with urllib3.HTTPConnectionPool("127.0.0.1", server.port) as pool:
+        response = pool.request("GET", "/", preload_content=False)
+        assert internals.socket_of(response).getpeername() == ("127.0.0.1", server.port)
+        assert internals.pool_of(response) is pool
+        response.close()
+
+
+async def test_an_aiohttp_requests_pool_and_traces(server):
+    async def look(request, handler):
+        seen.append((internals.must_wait_for_pool(request), len(internals.traces_of(request))))
+        response = await handler(request)
+        seen.append(internals.must_wait_for_pool(request))
+        return response
+
+    seen = []
+    server.does(Handler.begin_body, Handler.hang)
+    async with (
+        aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=1),
+            middlewares=[look],
+            trace_configs=[aiohttp.TraceConfig()],
+        ) as session,
+        session.get(server.url),
+    ):
+        assert seen == [(False, 1), True]
