@@ -85,10 +85,10 @@ def _figures() -> list[Any]:
         number(
             "Hung workers",
             "Workers that are alive but did not answer the last scrape. What is shown of them is "
-            "old. Only a Prometheus port reports this; OTLP does not.",
+            "old. Only setup_telemetry's Prometheus port reports this.",
             queries.HUNG_WORKERS,
             "orange",
-        ),
+        ).mappings([panels.when_absent("n/a", "transparent")]),
     ]
 
 

@@ -103,16 +103,20 @@ def _condition_names() -> models.ValueMap:
     )
 
 
+def when_absent(text: str, colour: str) -> models.SpecialValueMap:
+    result = models.ValueMappingResult(text, colour)
+    return models.SpecialValueMap(
+        models.DashboardSpecialValueMapOptions(models.SpecialValueMatch.NULL, result)
+    )
+
+
 def number(title: str, description: str, expr: str, colour: str, unit: str = "none") -> Any:
     """One figure, which takes its colour when it is above 0."""
     steps = [models.Threshold(None, "transparent"), models.Threshold(1e-9, colour)]
-    no_data = models.DashboardSpecialValueMapOptions(
-        models.SpecialValueMatch.NULL, models.ValueMappingResult("No data", "dark-yellow")
-    )
     return (
         _panel(stat, title, description, METRICS, _promql(expr).instant())
         .unit(unit)
-        .mappings([models.SpecialValueMap(no_data)])
+        .mappings([when_absent("No data", "dark-yellow")])
         .thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
         .color_mode(kinds.BigValueColorMode.BACKGROUND_SOLID)
         .graph_mode(kinds.BigValueGraphMode.NONE)

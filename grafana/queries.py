@@ -51,7 +51,7 @@ SHADOW = _circuits(f"{_now} >= {Condition.SHADOW_THROTTLED} <= {Condition.SHADOW
 REJECTED = _rate_now(q.REJECTED)
 REJECTED_SHARE = _rejected_share()
 PROCESSES = f"count(group by ({q.PROCESS}) ({_now}))"
-HUNG_WORKERS = _or_zero(f"count({_process(q.WORKER_UP)} == 0)")
+HUNG_WORKERS = f"sum({_process(q.WORKER_UP)} == bool 0)"
 
 CIRCUIT_CONDITION = f"max by ({CIRCUIT}) ({_now})"
 _at_worst = f"{_now}\n== on ({CIRCUIT}) group_left {CIRCUIT_CONDITION}"

@@ -95,7 +95,8 @@ def test_a_healthy_service(view):
 def test_no_data_does_not_look_like_health(view):
     screen = view(scenarios.simulation(15))()
 
-    assert {screen.text(title) for title in (*FIGURES, "Hung workers")} == {"No data"}
+    assert {screen.text(title) for title in FIGURES} == {"No data"}
+    assert screen.text("Hung workers") == "n/a"
     assert screen.text(TABLE).endswith(NO_DATA)
     assert screen.text("State") == NO_DATA
 

@@ -28,6 +28,8 @@ def service(folder, job, instance, otlp_endpoint=None):
     port = free_port()
     command = [sys.executable, Path(__file__).with_name("service.py"), job, instance]
     env = {key: value for key, value in os.environ.items() if not key.startswith("OTEL_")}
+    # Processes that share this folder would be the workers of one instance.
+    env["TRIPWATCH_RUN_DIR"] = str(folder / instance)
     if otlp_endpoint:
         env["OTEL_EXPORTER_OTLP_ENDPOINT"] = otlp_endpoint
         env["OTEL_METRIC_EXPORT_INTERVAL"] = "200"

@@ -278,6 +278,6 @@ def test_every_metric_label_and_label_value_named_is_one_that_is_emitted(scenari
     known = {value if label == "__name__" else label for label, value in emitted}
     asked = str([RULES, ANNOTATION, PROMQL, VARIABLES, DASHBOARD["annotations"]])
 
-    assert set(re.findall(r"\b(?:circuit_breaker|error)_\w+", asked)) <= known
+    assert set(re.findall(r"\b(?:circuit_breaker|tripwatch|worker)_\w+", asked)) <= known
     for label, values in re.findall(r'(circuit_breaker_\w+)[=!~]+"([\w|]+)"', asked):
         assert {(label, value) for value in values.split("|")} <= emitted
