@@ -77,3 +77,11 @@ def test_a_member_of_a_string_enum_names_a_breaker_by_its_value():
 def test_outside_text_is_cut_short_and_escaped():
     assert checks.printable("é\n\x1b[2J\u202e") == r"é\n\x1b[2J\u202e"
     assert checks.printable("a" * 500) == "a" * 200
+
+
+@pytest.mark.parametrize("huge", [10**5000, -(10**5000)], ids=["positive", "negative"])
+def test_a_huge_integer_is_refused_by_name(huge):
+    with pytest.raises(ValueError, match="n is out of range"):
+        checks.count("n", huge)
+    with pytest.raises(ValueError, match="factor is too large"):
+        checks.number("factor", huge, "1 or more")

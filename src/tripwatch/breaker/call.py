@@ -9,7 +9,7 @@ from opentelemetry.context import Context, attach, detach, get_current
 from tripwatch._gc import collecting, postponed, run_outside_gc, run_postponed, skipped_in_gc
 from tripwatch.breaker.classify import Verdict, judge_error
 from tripwatch.breaker.contention import wait_for
-from tripwatch.breaker.engine import Engine, running_probes, verdicts
+from tripwatch.breaker.engine import Engine, replaying, running_probes, verdicts
 from tripwatch.core.phases import NOT_WAITING, HalfOpen
 from tripwatch.core.states import (
     CLOSED,
@@ -33,7 +33,7 @@ def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "
     call = Call()
     call.engine = engine
     call.subject = subject
-    call.span = call.context = call.attributes = call.first_item_after = None
+    call.outcome = call.span = call.context = call.attributes = call.first_item_after = None
     call.phase = engine.machine.unwatched
     if call.phase is not None and not on_worker and not engine.settings.max_concurrent:
         clock = engine.clock
@@ -64,9 +64,10 @@ class Call(TracedCall):
     In a `with` block the call is current, and an error that leaves the block settles it.
     """
 
-    __slots__ = ("_scope", "engine")
+    __slots__ = ("_scope", "engine", "outcome")
 
     engine: Engine
+    outcome: Outcome | None
 
     # While it runs
 
@@ -207,6 +208,7 @@ class Call(TracedCall):
                 was_left_early = outcome is IGNORED and self.first_item_after is not None
                 if outcome is SUCCESS or was_left_early:
                     outcome, error_type = SLOW, None
+            self.outcome = outcome
             engine.totals.calls[outcome] += 1
             if outcome is SUCCESS:
                 if not machine.at_rest:
@@ -237,7 +239,7 @@ class Call(TracedCall):
         self, outcome: Outcome, now: float, error_type: str | None, retry_after: float
     ) -> None:
         engine = self.engine
-        if outcome is IGNORED:
+        if outcome is IGNORED or replaying.get():
             engine.machine.released(self)
         elif outcome is SLOW:
             engine.machine.failed(self, now)

@@ -32,6 +32,8 @@ verdicts: ContextVar[Callable[[Any, Outcome, BaseException | None], None] | None
     "verdicts", default=None
 )
 """How a fallback hears the ending of every call made beneath it."""
+replaying: ContextVar[list[str] | None] = ContextVar("replaying", default=None)
+"""Not empty while a deferred call is replayed. Its failures then move no circuit."""
 
 
 class Engine:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 from difflib import get_close_matches
@@ -17,6 +18,8 @@ MAX_SECONDS = 10 * 365 * 86_400
 def number(option: str, value: object, wanted: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{option}={value!r} is not a number; give {wanted}")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{option} is too large for a float; give {wanted}")
     return value
 
 
@@ -32,6 +35,8 @@ def seconds(option: str, value: object, *, endless: bool = False) -> float:
 def count(option: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{option}={value!r} is not a whole number; give one of 1 or more")
+    if abs(value) > sys.maxsize:
+        raise ValueError(f"{option} is out of range; give a number from 1 to {sys.maxsize}")
     if value < 1:
         raise ValueError(f"{option}={value!r} is too small; give 1 or more")
     return value
@@ -53,6 +58,7 @@ def flag(option: str, value: object) -> bool:
 
 
 def function(option: str, value: object) -> Callable[..., Any]:
+    """Return `value` if it is a plain function, or raise a `TypeError` that names `option`."""
     if not callable(value):
         raise TypeError(f"{option}={value!r} cannot be called; give a function")
     if inspect.iscoroutinefunction(value):
