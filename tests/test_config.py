@@ -103,6 +103,7 @@ def test_errors_are_named_by_their_import_paths(load):
         ("timeout = true", "timeout=True is not a duration"),
         ("timeout = 00:00:05", "is not a duration"),
         ("open_for = false", "open_for=False is not a duration"),
+        ("trip = { failure_count = 99999999999999999999, within = 1 }", "failure_count"),
         ("probes = 0", "probes=0 is too small; give 1 or more"),
         ('shadow = "no"', "give true or false"),
         ("timeout = 1\nslow_after = 2", "lower slow_after"),

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tripwatch.breaker.circuit import CircuitBreaker, breakers
+from tripwatch.breaker.classify import find_rejection
 from tripwatch.breaker.errors import (
     CallTimeoutError,
     CircuitOpenError,
@@ -56,6 +57,7 @@ __all__ = [
     "breakers",
     "enable_control",
     "fallback",
+    "find_rejection",
     "load",
     "setup_telemetry",
 ]
