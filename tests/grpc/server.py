@@ -15,10 +15,12 @@ STATUSES = {"fail": StatusCode.UNAVAILABLE, "decline": StatusCode.NOT_FOUND}
 class Server:
     """Behaviours: succeed, fail, decline, a status, break, hang, choke, stall, flood and hurry."""
 
-    def __init__(self, port=0, credentials=None):
+    def __init__(self, port=0, credentials=None, host="127.0.0.1"):
         self.calls = []
         self.during = lambda: None
         self.trailers = ()
+        self.details = MARKER
+        self.behaviour = None  # If set, it replaces what the requests ask for.
         methods = {
             "unary_unary": grpc.unary_unary_rpc_method_handler(self._unary_unary),
             "unary_stream": grpc.unary_stream_rpc_method_handler(self._unary_stream),
@@ -27,12 +29,12 @@ class Server:
         }
         handlers = [grpc.method_handlers_generic_handler(name, methods) for name in SERVICES]
         self._server = grpc.server(ThreadPoolExecutor(16), handlers)
-        address = f"127.0.0.1:{port}"
+        address = f"{host}:{port}"
         if credentials is None:
             port = self._server.add_insecure_port(address)
         else:
             port = self._server.add_secure_port(address, credentials)
-        self.port, self.target = port, f"127.0.0.1:{port}"
+        self.port, self.target = port, f"{host}:{port}"
 
     def __enter__(self):
         self._server.start()
@@ -51,7 +53,8 @@ class Server:
         return b"".join(self._stream_stream(requests, context))
 
     def _stream_stream(self, requests, context):
-        behaviour = next(requests).split()[0].decode()
+        asked = next(requests).split()[0].decode()
+        behaviour = self.behaviour or asked
         if behaviour not in ("hurry", "break", "choke"):
             list(requests)
         call = Handled(context)
@@ -59,7 +62,7 @@ class Server:
         self.during()
         context.set_trailing_metadata(self.trailers)
         if status := STATUSES.get(behaviour) or StatusCode.__members__.get(behaviour):
-            context.abort(status, MARKER)
+            context.abort(status, self.details)
         if behaviour in ("hang", "choke"):
             call.ended.wait()
         yield MARKER.encode()

@@ -1,5 +1,6 @@
 """What a gRPC status says of the server's health. It imports no gRPC, so codes are their names."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,16 +13,34 @@ _FAILURES = frozenset(
 )
 
 # gRPC gives the client's own faults a status too, and only the details tell them from the server's.
-_CLIENT_FAULTS = {
-    "CANCELLED": ("Channel closed!",),
-    "INTERNAL": (
-        "Exception serializing request!",
-        "Exception deserializing response!",
-        "Invalid metadata",
-    ),
-    "RESOURCE_EXHAUSTED": ("message larger than max",),
-    "UNKNOWN": ("Exception iterating requests!",),
+# grpcio writes these itself. They are matched whole, since a server may use the same words.
+_LOCAL_FAULTS = {
+    ("CANCELLED", "Channel closed!"),
+    ("INTERNAL", "Exception serializing request!"),
+    ("INTERNAL", "Exception deserializing response!"),
+    ("INTERNAL", "Invalid metadata"),
+    ("UNKNOWN", "Exception iterating requests!"),
 }
+
+# How each implementation refuses a message or metadata that is too large.
+_TOO_LARGE = {
+    "RESOURCE_EXHAUSTED": re.compile(
+        "message (after decompression )?larger than max"  # grpcio and grpc-go
+        "|received metadata size exceeds"  # grpcio
+        "|gRPC message exceeds maximum size"  # grpc-java
+        "|message exceeds the maximum configured message size"  # grpc-dotnet
+    ),
+    "UNKNOWN": re.compile("http2 header with status: 431"),  # grpc-java and grpc-dotnet
+    "UNAVAILABLE": re.compile("GOAWAY .* Header size exceeded max allowed size"),  # grpc-java
+    "INTERNAL": re.compile(r"Received RST_STREAM with error code 6\b"),  # grpc-go
+}
+
+# For metadata far past their limits, grpc-go and grpc-dotnet drop the connection and give no
+# reason. A server that is really down is still noticed, since the next call fails to connect.
+_DROPPED = re.compile(
+    r"(Stream removed \()?(Socket closed|GOAWAY received|\w+msg: ?(Connection reset|Broken pipe))"
+)
+_USUAL_METADATA_LIMIT = 8192
 
 
 def is_grpc_failure(code: str) -> bool:
@@ -29,9 +48,17 @@ def is_grpc_failure(code: str) -> bool:
     return code in _FAILURES
 
 
-def is_grpc_client_fault(code: str, details: str) -> bool:
-    """Whether a status comes from the client's own mistake, and says nothing of the server."""
-    return any(sign in details for sign in _CLIENT_FAULTS.get(code, ()))
+def is_grpc_client_fault(code: str, details: str, metadata: Iterable[Any] | None = None) -> bool:
+    """Whether a status comes from the client's own mistake, and says nothing of the server.
+
+    `metadata` is the request's, if it is known.
+    """
+    if code == "UNAVAILABLE" and _DROPPED.match(details):
+        size = sum(len(key) + len(value) for key, value in metadata or ())
+        if size > _USUAL_METADATA_LIMIT:
+            return True
+    too_large = _TOO_LARGE.get(code)
+    return (code, details) in _LOCAL_FAULTS or bool(too_large and too_large.search(details))
 
 
 def grpc_retry_after(trailers: Iterable[Any] | None) -> float:

@@ -159,7 +159,7 @@ class GuardedCall:
             return self.cancelled()
         self._ended(_STATUS_FIELDS[code])
         permit, name = self.permit, code.name
-        if is_grpc_client_fault(name, details):
+        if is_grpc_client_fault(name, details, self.details.metadata):
             return permit.ignore(error, error_type=name)
         wait = grpc_retry_after(error.trailing_metadata())
         if code is not StatusCode.DEADLINE_EXCEEDED:
