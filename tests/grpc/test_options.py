@@ -13,7 +13,7 @@ from tests.grpc.forms import UNARY, forms, reported, resolved
 from tests.support import counts, fail
 from tripwatch import BreakerGroup, CircuitBreaker, CircuitOpenError, ConsecutiveFailures
 from tripwatch.breaker.grpc_statuses import PUSHBACK, STATUS, grpc_retry_after
-from tripwatch.grpc.channels import server_fields, with_backoff_cap
+from tripwatch.grpc.channels import channel_options, server_fields
 
 unary = forms(among=UNARY)
 
@@ -190,8 +190,9 @@ def test_bad_options_are_refused_at_once(module, breakers, rules, error, words):
 
 def test_the_users_own_backoff_cap_stands():
     cap, other = "grpc.max_reconnect_backoff_ms", ("grpc.enable_retries", 0)
-    assert with_backoff_cap([other]) == [other, (cap, 1000)]
-    assert with_backoff_cap(((cap, 9000),)) == [(cap, 9000)]
+    lookups = ("grpc.dns_min_time_between_resolutions_ms", 1000)
+    assert channel_options([other]) == [other, (cap, 1000), lookups]
+    assert channel_options(((cap, 9000),)) == [(cap, 9000), lookups]
 
 
 @pytest.mark.parametrize(

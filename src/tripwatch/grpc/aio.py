@@ -9,7 +9,7 @@ import grpc
 from tripwatch import RejectedError
 from tripwatch.adapter import Breakers, recast
 from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse, timed_out
-from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
+from tripwatch.grpc.channels import ChannelOptions, channel_options, server_fields
 from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError
 from tripwatch.grpc.router import Router, Rules
 from tripwatch.grpc.uploads import watch_requests
@@ -116,7 +116,7 @@ def insecure_channel(
         **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
     """
     chain = _chain(Router(breakers, rules, server_fields(target)), interceptors)
-    options = with_backoff_cap(options)
+    options = channel_options(options)
     return grpc.aio.insecure_channel(target, options, compression, interceptors=chain)
 
 
@@ -131,5 +131,5 @@ def secure_channel(
 ) -> grpc.aio.Channel:
     """As `insecure_channel`, with gRPC's `credentials`, such as for TLS."""
     chain = _chain(Router(breakers, rules, server_fields(target)), interceptors)
-    options = with_backoff_cap(options)
+    options = channel_options(options)
     return grpc.aio.secure_channel(target, credentials, options, compression, interceptors=chain)

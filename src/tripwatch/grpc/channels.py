@@ -8,16 +8,22 @@ from tripwatch.adapter import Fields, printable
 
 ChannelOptions: TypeAlias = Sequence[tuple[str, Any]]
 
-_BACKOFF_CAP = "grpc.max_reconnect_backoff_ms"
+# gRPC waits up to two minutes to reconnect, and 30 s to look a name up again. Until then every
+# probe fails, though the server is back.
+_PROMPT_RECOVERY = {
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+}
+
 _HOST_AND_PORT = re.compile(
     r"(?:dns:(?://[^/]*/)?)?(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/]+))(?::(?P<port>[0-9]{1,5}))?"
 )
 
 
-def with_backoff_cap(options: ChannelOptions | None) -> ChannelOptions:
-    """gRPC waits up to two minutes to reconnect, and until then every probe fails."""
+def channel_options(options: ChannelOptions | None) -> ChannelOptions:
+    """The user's options, with ours for whatever they do not set."""
     given = list(options or ())
-    return given if _BACKOFF_CAP in dict(given) else [*given, (_BACKOFF_CAP, 1000)]
+    return given + [option for option in _PROMPT_RECOVERY.items() if option[0] not in dict(given)]
 
 
 def server_fields(target: str) -> Fields:

@@ -8,7 +8,7 @@ import grpc
 
 from tripwatch import RejectedError
 from tripwatch.adapter import Breakers, recast
-from tripwatch.grpc.channels import ChannelOptions, server_fields, with_backoff_cap
+from tripwatch.grpc.channels import ChannelOptions, channel_options, server_fields
 from tripwatch.grpc.errors import CircuitOpenRpcError, ConcurrencyLimitRpcError
 from tripwatch.grpc.inner_channel import InnerChannel
 from tripwatch.grpc.router import Router, Rules
@@ -102,7 +102,7 @@ def insecure_channel(
         **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
     """
     router = Router(breakers, rules, server_fields(target))
-    channel = grpc.insecure_channel(target, with_backoff_cap(options), compression)
+    channel = grpc.insecure_channel(target, channel_options(options), compression)
     return _guard(channel, router, interceptors)
 
 
@@ -117,5 +117,5 @@ def secure_channel(
 ) -> grpc.Channel:
     """As `insecure_channel`, with gRPC's `credentials`, such as for TLS."""
     router = Router(breakers, rules, server_fields(target))
-    channel = grpc.secure_channel(target, credentials, with_backoff_cap(options), compression)
+    channel = grpc.secure_channel(target, credentials, channel_options(options), compression)
     return _guard(channel, router, interceptors)
