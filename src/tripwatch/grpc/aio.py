@@ -103,6 +103,8 @@ def insecure_channel(
     options: ChannelOptions | None = None,
     compression: grpc.Compression | None = None,
     interceptors: Iterable[grpc.aio.ClientInterceptor] | None = None,
+    *,
+    outlier_detection: bool = False,
     **rules: Unpack[Rules],
 ) -> grpc.aio.Channel:
     """A guarded `grpc.aio.insecure_channel`, which reconnects promptly after an outage.
@@ -113,10 +115,12 @@ def insecure_channel(
         options: gRPC's channel options. Any that you give replace ours.
         compression: As for gRPC.
         interceptors: Your own, which run before the breaker.
+        outlier_detection: Spread calls over the target's addresses, and have gRPC stop using one
+            that fails most of its calls. The breaker then sees only the others.
         **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
     """
     chain = _chain(Router(breakers, rules, server_fields(target)), interceptors)
-    options = channel_options(options)
+    options = channel_options(options, outlier_detection)
     return grpc.aio.insecure_channel(target, options, compression, interceptors=chain)
 
 
@@ -127,9 +131,14 @@ def secure_channel(
     options: ChannelOptions | None = None,
     compression: grpc.Compression | None = None,
     interceptors: Iterable[grpc.aio.ClientInterceptor] | None = None,
+    *,
+    outlier_detection: bool = False,
     **rules: Unpack[Rules],
 ) -> grpc.aio.Channel:
-    """As `insecure_channel`, with gRPC's `credentials`, such as for TLS."""
+    """As `insecure_channel`, with gRPC's `credentials`, such as for TLS.
+
+    `options`, `compression`, `interceptors`, `outlier_detection` and `rules` are explained there.
+    """
     chain = _chain(Router(breakers, rules, server_fields(target)), interceptors)
-    options = channel_options(options)
+    options = channel_options(options, outlier_detection)
     return grpc.aio.secure_channel(target, credentials, options, compression, interceptors=chain)

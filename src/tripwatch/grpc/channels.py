@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from tripwatch.adapter import Fields, printable
+from tripwatch.grpc.outliers import with_outlier_detection
 
 ChannelOptions: TypeAlias = Sequence[tuple[str, Any]]
 
@@ -20,9 +21,15 @@ _HOST_AND_PORT = re.compile(
 )
 
 
-def channel_options(options: ChannelOptions | None) -> ChannelOptions:
+def channel_options(
+    options: ChannelOptions | None, outlier_detection: bool = False
+) -> ChannelOptions:
     """The user's options, with ours for whatever they do not set."""
     given = list(options or ())
+    if not isinstance(outlier_detection, bool):
+        raise TypeError(f"outlier_detection={outlier_detection!r} is not True or False")
+    if outlier_detection:
+        given = with_outlier_detection(given)
     return given + [option for option in _PROMPT_RECOVERY.items() if option[0] not in dict(given)]
 
 

@@ -89,6 +89,8 @@ def insecure_channel(
     options: ChannelOptions | None = None,
     compression: grpc.Compression | None = None,
     interceptors: Iterable[Any] | None = None,
+    *,
+    outlier_detection: bool = False,
     **rules: Unpack[Rules],
 ) -> grpc.Channel:
     """A guarded `grpc.insecure_channel`, which reconnects promptly after an outage.
@@ -99,10 +101,14 @@ def insecure_channel(
         options: gRPC's channel options. Any that you give replace ours.
         compression: As for gRPC.
         interceptors: Your own, which run before the breaker.
+        outlier_detection: Spread calls over the target's addresses, and have gRPC stop using one
+            that fails most of its calls. The breaker then sees only the others.
         **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
     """
     router = Router(breakers, rules, server_fields(target))
-    channel = grpc.insecure_channel(target, channel_options(options), compression)
+    channel = grpc.insecure_channel(
+        target, channel_options(options, outlier_detection), compression
+    )
     return _guard(channel, router, interceptors)
 
 
@@ -113,9 +119,16 @@ def secure_channel(
     options: ChannelOptions | None = None,
     compression: grpc.Compression | None = None,
     interceptors: Iterable[Any] | None = None,
+    *,
+    outlier_detection: bool = False,
     **rules: Unpack[Rules],
 ) -> grpc.Channel:
-    """As `insecure_channel`, with gRPC's `credentials`, such as for TLS."""
+    """As `insecure_channel`, with gRPC's `credentials`, such as for TLS.
+
+    `options`, `compression`, `interceptors`, `outlier_detection` and `rules` are explained there.
+    """
     router = Router(breakers, rules, server_fields(target))
-    channel = grpc.secure_channel(target, credentials, channel_options(options), compression)
+    channel = grpc.secure_channel(
+        target, credentials, channel_options(options, outlier_detection), compression
+    )
     return _guard(channel, router, interceptors)
