@@ -238,3 +238,13 @@ async def test_wait_for_still_counts_and_cancels_under_the_instrumentation(
         await asyncio.wait_for(calling, 0.05)
     await until(server.calls[0].ended.is_set)
     assert counts(breaker) == {"timeout": 1}
+
+
+@forms(lambda form: form.is_aio and form.style != "write")
+async def test_time_remaining_runs_down_under_the_instrumentation(
+    form, instrumented, server, open_channel, make_breaker
+):
+    call = await form.start(open_channel(make_breaker()), "hang", timeout=100)
+    await until(lambda: server.calls)
+    assert 50 < call.time_remaining() < 100
+    call.cancel()

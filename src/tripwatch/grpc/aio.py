@@ -8,6 +8,7 @@ import grpc
 
 from tripwatch import RejectedError
 from tripwatch.adapter import Breakers, recast
+from tripwatch.grpc import time_remaining
 from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse, timed_out
 from tripwatch.grpc.channels import ChannelOptions, channel_options, server_fields
 from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError
@@ -31,6 +32,9 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
         except RejectedError as error:
             # It is returned, since outer interceptors expect a call that failed, not an error.
             return FailedCall(recast(error, CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError))
+        details = details if guarded is None else guarded.details
+        if details.timeout is not None:
+            time_remaining.note_timeout(details.timeout)
         if guarded is None:
             return await continuation(details, request)
         try:
@@ -41,7 +45,7 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
                     # cancel here, only this task.
                     if task := asyncio.current_task():
                         guarded.on_idle_timeout(task.cancel)
-                rpc = await continuation(guarded.details, request)
+                rpc = await continuation(details, request)
             call = proxy(rpc, guarded)
             if uploads or streams:
                 call.listen()
@@ -79,6 +83,7 @@ class _StreamStream(_Base, grpc.aio.StreamStreamClientInterceptor):
 
 
 def _chain(router: Router, outer: Iterable[Any] | None = None) -> list[grpc.aio.ClientInterceptor]:
+    time_remaining.install()
     shapes = _UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream
     return [*(outer or ()), *(shape(router) for shape in shapes)]
 
