@@ -1,4 +1,8 @@
-"""A real RabbitMQ with its own folder, loopback ports and epmd."""
+"""A real RabbitMQ with its own folder, loopback ports and epmd.
+
+Version 3 is Debian's package. Version 4 is conda-forge's, in the environment that the variable
+RABBITMQ4_PREFIX names.
+"""
 
 import os
 import signal
@@ -16,11 +20,13 @@ from tests.support import eventually, free_port, require
 class RabbitMQ:
     """`with RabbitMQ(folder) as broker` gives `broker.url`. What it stored survives `kill`."""
 
-    def __init__(self, folder):
-        # Debian's command on the PATH is a wrapper that changes user and uses the system's folders.
-        packaged = "/usr/lib/rabbitmq/bin/rabbitmq-server"
-        self._server_path = require(packaged if os.path.exists(packaged) else "rabbitmq-server")
-        self._epmd_path = require("epmd")
+    def __init__(self, folder, version=3):
+        # The commands on the PATH are wrappers that change user and use the system's folders.
+        prefix = "/usr" if version == 3 else os.environ.get("RABBITMQ4_PREFIX", "$RABBITMQ4_PREFIX")
+        self._scripts = f"{prefix}/lib/rabbitmq/{'bin' if version == 3 else 'sbin'}"
+        self._server_path = require(f"{self._scripts}/rabbitmq-server")
+        self._epmd_path = require(f"{prefix}/bin/epmd")
+        self._path = f"{prefix}/bin:{os.environ['PATH']}"
         self._folder = Path(folder)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._server = self._epmd = None
@@ -33,8 +39,8 @@ class RabbitMQ:
             f"listeners.tcp.1 = 127.0.0.1:{self.port}\ndisk_free_limit.absolute = 1MB\n"
         )
         (folder / "plugins").write_text("[].")
-        environment = {
-            "PATH": os.environ["PATH"],
+        self._environment = environment = {
+            "PATH": self._path,
             "LANG": "C.UTF-8",
             "HOME": str(folder),
             "ERL_EPMD_ADDRESS": "127.0.0.1",
@@ -83,6 +89,13 @@ class RabbitMQ:
                 return True
         time.sleep(0.1)
         return False
+
+    def evaluate(self, expression):
+        """Run Erlang in the broker, to change a setting or raise an alarm."""
+        command = [f"{self._scripts}/rabbitmqctl", "eval", expression]
+        done = subprocess.run(command, env=self._environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
 
     def send(self, number):
         """Signal the server: SIGSTOP makes it hang, and SIGCONT lets it go on."""

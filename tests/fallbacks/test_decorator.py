@@ -1,9 +1,12 @@
 import asyncio
 import gc
 import inspect
+import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MappingProxyType
 
 import pytest
 
@@ -54,7 +57,7 @@ async def test_a_coroutine_takes_sync_and_async_handlers(tripped):
 def test_after_the_last_handler_the_same_error_is_raised():
     error = ConnectionError()
     with pytest.raises(ConnectionError) as caught:
-        fallback(passes, LastGood(), on=OSError)(boom)(error)
+        fallback(passes, LastGood(shared=True), on=OSError)(boom)(error)
     assert caught.value is error
     assert "passes" not in [entry.name for entry in caught.traceback]
 
@@ -79,14 +82,17 @@ def test_a_fault_in_on_leaves_the_caller_its_own_error(make_breaker, signals):
     assert signals.logs[-1]["event"] == "circuit_breaker.fault"
 
 
-@pytest.mark.parametrize("decorated", [True, False])
-def test_an_ignored_error_is_never_hidden(make_breaker, decorated):
-    breaker = make_breaker(ignore=ValueError)
-    function = breaker(boom) if decorated else lambda error: breaker.call(boom, error)
-    guarded = fallback(Default("spare"), on=Exception)(function)
+def test_an_error_that_its_own_breaker_ignores_is_never_hidden(make_breaker):
+    guarded = fallback(Default("spare"), on=Exception)(make_breaker(ignore=ValueError)(boom))
     assert guarded(OSError()) == "spare"
     with pytest.raises(ValueError):
         guarded(ValueError())
+
+
+def test_what_an_unrelated_breaker_ignores_is_answered(make_breaker):
+    inner = make_breaker("inner", ignore=TimeoutError)
+    work = make_breaker()(lambda: inner.call(boom, TimeoutError()))
+    assert fallback(Default("spare"), on=TimeoutError)(work)() == "spare"
 
 
 async def test_cancellation_is_never_hidden(make_breaker):
@@ -147,7 +153,7 @@ async def async_rows():
 
 
 @pytest.mark.parametrize("generator", [rows, async_rows])
-def test_a_generator_function_is_refused(make_breaker, generator):
+def test_a_generator_function_refuses_a_fixed_answer(make_breaker, generator):
     with pytest.raises(TypeError, match="collects the items"):
         fallback(Default([]))(make_breaker()(generator))
 
@@ -162,7 +168,7 @@ def test_a_lazy_result_is_refused(make):
 
 def test_a_guarded_function_may_hand_its_rows_over_lazily(make_breaker):
     breaker = make_breaker()
-    guarded = fallback(LastGood(), Default([]))(breaker(lambda: iter([1, 2])))
+    guarded = fallback(LastGood(shared=True), Default([]))(breaker(lambda: iter([1, 2])))
     assert list(guarded()) == [1, 2]
     breaker.force_open()
     assert guarded() == []
@@ -180,7 +186,7 @@ def test_a_sync_function_refuses_an_async_handler(tripped):
     [
         (lambda: fallback(), "no handler"),
         (lambda: fallback(None), r"Default\(value\)"),
-        (lambda: fallback(LastGood), r"LastGood\(\)"),
+        (lambda: fallback(LastGood), "LastGood.key"),
         (lambda: fallback(Default(1), OSError), "on="),
         (lambda: fallback(Default(1), on="OSError"), "exception class"),
         (lambda: fallback(boom)("sku"), "parentheses"),
@@ -215,3 +221,39 @@ def test_no_argument_is_left_to_the_collector(tripped, handler):
         assert watched() is None
     finally:
         gc.enable()
+
+
+@dataclass
+class Page:
+    items: list
+    x: object
+
+
+@pytest.mark.parametrize("x", [object(), threading.Lock(), MappingProxyType({}), lambda: 1])
+def test_a_part_that_has_no_equal_copy_does_not_make_the_whole_default_shared(tripped, x):
+    as_dict = fallback(Default({"items": [], "x": x}))(tripped(boom))
+    as_page = fallback(Default(Page([], x)))(tripped(boom))
+    as_dict()["items"].append(1), as_page().items.append(1)
+    assert (as_dict()["items"], as_page().items) == ([], [])
+    assert as_dict()["x"] is x and as_page().x is x
+
+
+class Row:
+    """Some ORMs let every row be awaited."""
+
+    def __await__(self):
+        yield from ()
+        return self
+
+
+async def test_a_result_that_can_be_awaited_is_an_ordinary_result(make_breaker):
+    async def fetch():
+        return Row()
+
+    breaker = make_breaker()
+    cached = fallback(LastGood(shared=True))
+    awaited, plain = cached(breaker(fetch)), cached(breaker(lambda: Row()))
+    for _ in ("closed", "open"):
+        assert (type(await awaited()), type(plain())) == (Row, Row)
+        breaker.force_open()
+    assert type(fallback(lambda error: Row())(breaker(boom))()) is Row

@@ -28,7 +28,9 @@ def breaker(make_breaker):
 @pytest.fixture
 def cached(breaker):
     def decorate(function, **options):
-        return fallback(LastGood(**options), Default(NOTHING))(breaker(function))
+        return fallback(LastGood(shared="key" not in options, **options), Default(NOTHING))(
+            breaker(function)
+        )
 
     return decorate
 
@@ -98,7 +100,7 @@ def test_one_caller_never_gets_anothers_answer(cached, breaker, mine, yours):
 
 
 def test_functions_and_instances_that_share_a_cache_keep_their_own_answers(breaker):
-    spare = fallback(LastGood(), Default(NOTHING))
+    spare = fallback(LastGood(shared=True), Default(NOTHING))
 
     class Account:
         @spare
@@ -198,21 +200,32 @@ def test_a_slow_answer_is_kept(cached, breaker, clock):
     assert breaker.state == "open"
 
 
-def test_an_answer_built_on_another_fallback_is_not_kept(cached, breaker, make_breaker):
+def test_only_the_functions_own_result_is_judged(cached, breaker, make_breaker):
     inner = make_breaker("inner")
-    price = fallback(Default(0))(inner(lambda: 5))
-    page = cached(lambda: f"costs {price()}")
+
+    def page():
+        fail(inner)
+        return "made without the extras"
+
+    page = cached(page)
     page()
-    fail(inner, 3)
-    assert page() == "costs 0"
     breaker.force_open()
-    assert page() == "costs 5"
+    assert page() == "made without the extras"
+
+
+def test_a_stand_in_from_a_fallback_on_the_same_function_is_not_kept(breaker):
+    steps = iter([lambda: "real", boom])
+    inner = fallback(Default("spare"), on=OSError)(breaker(lambda: next(steps)()))
+    get = fallback(LastGood(shared=True))(inner)
+    assert [get(), get()] == ["real", "spare"]
+    breaker.force_open()
+    assert get() == "real"
 
 
 def test_an_answer_that_took_a_retry_is_kept(breaker):
     steps = iter([boom, lambda: "second try"])
     retrying = tenacity.retry(retry=tenacity.retry_if_exception_type(ConnectionError))
-    get = fallback(LastGood())(retrying(breaker(lambda: next(steps)())))
+    get = fallback(LastGood(shared=True))(retrying(breaker(lambda: next(steps)())))
     get()
     breaker.force_open()
     assert get() == "second try"
@@ -231,7 +244,9 @@ async def test_one_tasks_failure_does_not_spoil_anothers_answer(cached, breaker)
 
 def test_threads_share_a_small_cache():
     ticks = itertools.count()
-    echo = fallback(LastGood(max_size=4), on=OSError)(lambda n: [n] if next(ticks) % 3 else boom())
+    echo = fallback(LastGood(max_size=4, shared=True), on=OSError)(
+        lambda n: [n] if next(ticks) % 3 else boom()
+    )
 
     def work(start):
         for n in range(start, start + 2000):
@@ -242,7 +257,10 @@ def test_threads_share_a_small_cache():
         list(pool.map(work, range(4)))
 
 
-@pytest.mark.parametrize("option", [{"max_age": 0}, {"max_size": 0}, {"key": "user"}])
+@pytest.mark.parametrize(
+    "option",
+    [{"max_age": 0}, {"max_size": 0}, {"key": "user"}, {"max_bytes": 0}, {"shared": "yes"}],
+)
 def test_a_bad_option_is_named(option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         LastGood(**option)
@@ -260,7 +278,7 @@ def test_a_child_forked_while_another_thread_holds_the_cache_can_use_it():
             return 0
 
         breaker, inside, readings = CircuitBreaker("b"), threading.Event(), iter(range(9))
-        double = fallback(LastGood(clock=clock))(breaker(lambda x: 2 * x))
+        double = fallback(LastGood(clock=clock, shared=True))(breaker(lambda x: 2 * x))
         threading.Thread(target=double, args=(1,), name="other", daemon=True).start()
         inside.wait()
         if os.fork() == 0:
@@ -269,3 +287,92 @@ def test_a_child_forked_while_another_thread_holds_the_cache_can_use_it():
             os._exit(double(2))
         assert os.waitstatus_to_exitcode(os.wait()[1]) == 4
     """)
+
+
+def test_whose_answer_it_is_must_be_chosen():
+    with pytest.raises(TypeError, match="key= or shared=True") as caught:
+        LastGood(max_age=60)
+    assert len(str(caught.value).splitlines()) == 2
+    with pytest.raises(TypeError, match="not both"):
+        LastGood(key=int, shared=True)
+
+
+def test_a_shared_client_whose_token_changes_gives_no_user_anothers_profile(breaker):
+    class Client:
+        token = "ada"
+
+        @fallback(LastGood(key=lambda: client.token), Default(NOTHING))
+        @breaker
+        def profile(self):
+            return f"{self.token}'s profile"
+
+    (client := Client()).profile()
+    breaker.force_open()
+    assert client.profile() == "ada's profile"
+    client.token = "bo"
+    assert client.profile() == NOTHING
+
+
+class Revoked(Exception):
+    pass
+
+
+@pytest.mark.parametrize("option", [{"failure_on": ConnectionError}, {"ignore": Revoked}])
+def test_what_its_breaker_takes_for_an_answer_drops_the_kept_one(cached, breaker, option):
+    breaker.reconfigure(**option)
+    steps = iter([lambda: "secret", lambda: boom(Revoked())])
+    get = cached(lambda: next(steps)())
+    get()
+    with pytest.raises(Revoked):
+        get()
+    breaker.force_open()
+    assert get() == NOTHING
+
+
+async def test_an_older_call_that_ends_after_a_no_does_not_bring_the_answer_back(cached, breaker):
+    breaker.reconfigure(ignore=Revoked)
+    go_on, is_revoked = asyncio.Event(), iter([False, True, False])
+
+    @cached
+    async def get():
+        if next(is_revoked):
+            raise Revoked
+        await go_on.wait()
+        return "secret"
+
+    older = asyncio.create_task(get())
+    await asyncio.sleep(0)
+    with pytest.raises(Revoked):
+        await get()
+    go_on.set()
+    assert await older == "secret"
+    breaker.force_open()
+    assert await get() == NOTHING
+    breaker.reset(), await get(), breaker.force_open()
+    assert await get() == "secret"
+
+
+@pytest.mark.parametrize("large", ["result", "argument"])
+def test_memory_is_bounded_in_bytes(cached, breaker, large):
+    big, small = "x" * 30_000, "x"
+    result, argument = (big, small) if large == "result" else (small, big)
+    get = cached(lambda n, text: [result], max_bytes=100_000)
+    for n in range(5):
+        get(n, argument)
+    breaker.force_open()
+    assert [get(n, argument) != NOTHING for n in range(5)] == [False, False, True, True, True]
+
+
+def test_a_result_over_the_limit_is_returned_and_pushes_nothing_out(cached, breaker, signals):
+    get = cached(lambda size: "x" * size, max_bytes=10_000)
+    assert [len(get(1)), len(get(20_000))] == [1, 20_000]
+    breaker.force_open()
+    assert [get(1), get(20_000)] == ["x", NOTHING]
+    assert "max_bytes" in str(signals.logs)
+
+
+def test_a_record_whose_status_is_not_about_http_is_kept(cached, breaker):
+    order = namedtuple("Order", "status")(500)
+    get = cached(lambda: order)
+    get(), breaker.force_open()
+    assert get() == order

@@ -35,7 +35,7 @@ def test_fallbacks_deferrals_and_replays_show_no_data(server, make_breaker, sign
             httpx.Client(trust_env=False), make_breaker("host", trip=ConsecutiveFailures(99))
         ) as client,
     ):
-        chains = [LastGood()], [Default(MARKER)], [broken], [Defer(queue)]
+        chains = [LastGood(shared=True)], [Default(MARKER)], [broken], [Defer(queue)]
         functions = [fallback(*chain, on=Exception)(breaker(get)) for chain in chains]
         for status, change in ((200, int), (503, int), (503, breaker.force_open)):
             server.replies(status, MARKER.encode(), {"Set-Cookie": MARKER})
@@ -45,6 +45,8 @@ def test_fallbacks_deferrals_and_replays_show_no_data(server, make_breaker, sign
                     with suppress(Exception):
                         function(MARKER, **more)
         breaker.reset()
+        assert queue.replay() == Replayed(failed=1)
+        breaker.call(int)
         assert queue.replay() == Replayed(set_aside=1)
         shown = everything(signals)
     for sign in (names.UNCACHED_EVENT, names.REPLAY_EVENT, names.ANSWER_AGE, names.QUEUE_DEPTH):
@@ -54,10 +56,10 @@ def test_fallbacks_deferrals_and_replays_show_no_data(server, make_breaker, sign
 
 @pytest.mark.parametrize("kind", [OSError, TypeError])
 def test_a_worker_in_trouble_shows_no_message(signals, tmp_path, monkeypatch, kind):
-    def fail(*args):
+    def fail(*args, **kwargs):
         raise kind(MARKER)
 
-    monkeypatch.setattr(SQLiteCursor, "next", fail)
+    monkeypatch.setattr(SQLiteCursor, "next_due", fail)
     with SQLiteQueue(tmp_path / "calls.db") as queue, queue.worker():
         (record,) = eventually(lambda: signals.logs)
     assert MARKER not in str(record)

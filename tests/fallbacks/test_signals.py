@@ -25,7 +25,7 @@ def uses(signals, handler, outcome, **labels):
 
 
 def test_each_handler_tried_shows_in_all_three_signals(make_breaker, signals):
-    fallback(LastGood(), Default("secret"))(opened(make_breaker())(boom))("secret")
+    fallback(LastGood(shared=True), Default("secret"))(opened(make_breaker())(boom))("secret")
     expected = [("LastGood", "passed"), ("Default", "answered")]
     for seen in ([span.attributes for span in spans(signals)], records(signals)):
         assert [(each[names.HANDLER], each[names.OUTCOME]) for each in seen] == expected

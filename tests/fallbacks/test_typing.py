@@ -14,10 +14,10 @@ def spare(error: Exception, sku: str) -> str: return ""
 async def later(error: Exception, sku: str) -> bytes: return b""
 def deaf(sku: str) -> str: return ""
 
-@fallback(LastGood())
+@fallback(LastGood(shared=True))
 @breaker
 def cached(sku: str) -> int: return 1
-@fallback(LastGood(), Default(None))
+@fallback(LastGood(shared=True), Default(None))
 @breaker
 async def price(sku: str) -> int: return 1
 @fallback(spare, on=OSError)

@@ -6,6 +6,7 @@ import gc
 import pickle
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -82,15 +83,15 @@ async def test_failure_if_sees_the_response(client_for, server, make_breaker):
 async def test_last_good_keeps_the_good_answer_not_a_503(client_for, server, make_breaker):
     client = client_for(make_breaker())
 
-    @fallback(LastGood())
+    @fallback(LastGood(shared=True))
     async def status():
         async with client.open(server.url) as (status, _):
-            return status
+            return SimpleNamespace(status_code=status)
 
     seen = [await status()]
     server.does(lambda handler: handler.head(503, {"Content-Length": 5}), Handler.hang)
     seen += [await status() for _ in range(4)]
-    assert seen == [200, 503, 503, 503, 200]
+    assert [each.status_code for each in seen] == [200, 503, 503, 503, 200]
 
 
 async def test_a_record_has_its_own_requests_log_context(client_for, server, make_breaker, signals):

@@ -9,7 +9,7 @@ from opentelemetry.context import Context, attach, detach, get_current
 from tripwatch._gc import collecting, postponed, run_outside_gc, run_postponed, skipped_in_gc
 from tripwatch.breaker.classify import Verdict, judge_error
 from tripwatch.breaker.contention import wait_for
-from tripwatch.breaker.engine import Engine, replaying, running_probes, verdicts
+from tripwatch.breaker.engine import Engine, replaying, running_probes
 from tripwatch.core.phases import NOT_WAITING, HalfOpen
 from tripwatch.core.states import (
     CLOSED,
@@ -223,8 +223,6 @@ class Call(TracedCall):
             raise
         finally:
             lock.release()
-        if (hear := verdicts.get()) is not None:
-            hear(self, outcome, error)
         if (reporter := engine.reporter) is not None:
             if collecting:
                 run_outside_gc(reporter.ended, self, outcome, now - self.started, error_type)

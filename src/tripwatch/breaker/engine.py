@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from tripwatch._fork import on_fork, reset_after_fork
 from tripwatch._gc import postponed, run_postponed
@@ -18,7 +17,7 @@ from tripwatch.core.backoff import jitter_source
 from tripwatch.core.latency import LatencyAverage
 from tripwatch.core.machine import Machine
 from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase
-from tripwatch.core.states import HALF_OPEN, OPEN, REJECTED, Outcome, Snapshot
+from tripwatch.core.states import HALF_OPEN, OPEN, REJECTED, Snapshot
 from tripwatch.core.totals import Totals
 from tripwatch.telemetry import names
 from tripwatch.telemetry.changes import StateChangeSpan, mode_field
@@ -28,10 +27,6 @@ from tripwatch.telemetry.reporter import CallReporter, TracedCall
 DEFAULT_WORKERS = 64
 
 running_probes: ContextVar[tuple[TracedCall, ...]] = ContextVar("running_probes", default=())
-verdicts: ContextVar[Callable[[Any, Outcome, BaseException | None], None] | None] = ContextVar(
-    "verdicts", default=None
-)
-"""How a fallback hears the ending of every call made beneath it."""
 replaying: ContextVar[list[str] | None] = ContextVar("replaying", default=None)
 """Not empty while a deferred call is replayed. Its failures then move no circuit."""
 
@@ -113,8 +108,6 @@ class Engine:
             incident = self.incident()
         finally:
             lock.release()
-        if (hear := verdicts.get()) is not None:
-            hear(call, REJECTED, error)
         if self.reporter is not None:
             self.reporter.rejected(call, error, incident)
         if self.outbox.pending:

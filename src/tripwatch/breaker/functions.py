@@ -4,9 +4,10 @@ import asyncio
 import concurrent.futures
 import inspect
 from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
 from functools import partial, wraps
 from types import AsyncGeneratorType, GeneratorType
-from typing import Any
+from typing import Any, Protocol
 
 from tripwatch.breaker.call import Call, admit
 from tripwatch.breaker.engine import Engine
@@ -23,10 +24,36 @@ _SYNC_GENERATOR = "a sync generator", "an async generator"
 _finished_kinds: set[type] = set()
 
 
+class Run:
+    """One time that a breaker was asked to run a function that a fallback is watching."""
+
+    call: Call | None = None
+    """None if the breaker rejected it."""
+    returned = False
+
+
+class _Watch(Protocol):
+    runs: dict[int, list[Run]]
+    """By the id of each function that is watched."""
+
+
+watching: ContextVar[_Watch | None] = ContextVar("watching", default=None)
+
+
+def _new_run(watch: _Watch, fn: Function) -> Run | None:
+    if (runs := watch.runs.get(id(fn))) is None:
+        return None
+    runs.append(Run())
+    return runs[-1]
+
+
 def run(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     settings = engine.settings
     timeout = settings.timeout
+    watched = (watch := watching.get()) and _new_run(watch, fn)
     call = admit(engine, fn, timeout is not None)
+    if watched:
+        watched.call = call
     # This is `with call:` written out, which saves a fifth of the cost of the commonest call.
     scope = None if call.context is None and call.state is CLOSED else call.enter()
     try:
@@ -41,6 +68,8 @@ def run(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, A
     except BaseException as error:
         call.raised(error)
         raise
+    if watched:
+        watched.returned = True
     if type(result) not in _finished_kinds and _is_lazy(type(result)):
         return _follow(call, fn, result)
     if settings.failure_if is None:
@@ -52,7 +81,10 @@ def run(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, A
 
 async def arun(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     timeout = engine.settings.timeout
+    watched = (watch := watching.get()) and _new_run(watch, fn)
     with admit(engine, fn) as call:
+        if watched:
+            watched.call = call
         try:
             pending = fn(*args, **kwargs)
             if not inspect.isawaitable(pending):
@@ -65,6 +97,8 @@ async def arun(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict
                     result = await pending
         finally:
             pending = None  # A failed future holds its error, whose traceback holds this frame.
+    if watched:
+        watched.returned = True
     call.returned(result)
     return result
 

@@ -50,7 +50,7 @@ def guard_async_generator(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any
         permit, generator = begin(*args, **kwargs)
         call = permit._call
         timeout = call.engine.settings.timeout
-        step: Awaitable[Any] = _first_step(generator)
+        step: Awaitable[Any] = first_step(generator)
         while True:
             with call:
                 try:
@@ -77,7 +77,8 @@ def guard_async_generator(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any
     return guarded
 
 
-def _first_step(generator: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
+def first_step(generator: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
+    """Start a generator that another one wraps, and will close."""
     # The event loop must not know of it, or the loop would close it and its wrapper at once.
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=hooks.finalizer and (lambda _: None))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tripwatch.cli import check, demo, overrides, status
+from tripwatch.cli import check, demo, overrides, queue, status
 from tripwatch.cli.parser import Parser
 
 
@@ -11,7 +11,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="tripwatch", description="Watch and steer circuits.")
     parser.add_argument("--version", action="version", version=version("tripwatch"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, status, overrides, check):
+    for module in (demo, status, overrides, queue, check):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
     exit_status: int = arguments.run(arguments)

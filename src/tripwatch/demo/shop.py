@@ -41,7 +41,7 @@ def pages(channel: grpc.Channel, time_scale: float) -> dict[str, Page]:
     for_stock = connect(grpc.intercept_channel(channel, *interceptors(stock)))
     for_feed = connect(grpc.intercept_channel(channel, *interceptors(feed)))
 
-    @fallback(LastGood(max_age=3600))
+    @fallback(LastGood(max_age=3600, shared=True))
     @prices
     def price(sku: str) -> object:
         try:

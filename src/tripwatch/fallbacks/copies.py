@@ -1,40 +1,40 @@
-"""Keeping a result where its caller cannot change it.
+"""Keeping a value where its callers cannot change it.
 
-Pickling is many times faster than `deepcopy`, and lets each part be looked at before it is
-touched: copying an unread response would use it up. The bytes never leave this process.
+Pickling is many times faster than `deepcopy`, gives the value's size, and lets each part be
+looked at before it is touched. The bytes are never stored or sent by themselves.
 """
 
 import pickle
+from collections.abc import Callable
 from io import BytesIO
+from sys import getsizeof
 from types import FunctionType
 from typing import Any
-
-from tripwatch.breaker.statuses import is_http_failure
-from tripwatch.fallbacks.target import is_lazy
 
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
 
 
-class FailedResponse(Exception):
-    """The result holds an HTTP response that is no good answer."""
-
-
 class Frozen:
-    """Raises for a value that cannot be copied."""
+    """Gives copies of `value`, or raises now if it cannot be copied.
 
-    __slots__ = ("_pickled", "_shared")
+    `is_shared` is asked about each part that is not a plain value or container. It says whether
+    all copies use that very object, and may raise to refuse the value.
+    """
 
-    def __init__(self, value: object) -> None:
-        self._pickled: bytes | None = None
-        self._shared = [value]
+    __slots__ = ("_pickled", "_shared", "size")
+
+    def __init__(self, value: object, is_shared: Callable[[Any], bool]) -> None:
+        self._pickled, self._shared = b"", [value]
         if type(value) not in _IMMUTABLE:
             pickler = _Pickler(file := BytesIO(), pickle.HIGHEST_PROTOCOL)
             self._shared = pickler.shared = []
+            pickler.is_shared = is_shared
             pickler.dump(value)
             self._pickled = file.getvalue()
+        self.size = len(self._pickled) or getsizeof(value)
 
     def copy(self) -> Any:
-        if self._pickled is None:
+        if not self._pickled:
             return self._shared[0]
         unpickler = _Unpickler(BytesIO(self._pickled))
         unpickler.shared = self._shared
@@ -47,23 +47,15 @@ class _Shared:
 
 class _Pickler(pickle.Pickler):
     shared: list[object]
+    is_shared: Callable[[Any], bool]
 
     def reducer_override(self, part: Any) -> Any:
-        kind: type = type(part)
-        # By reference, since a class made inside a function cannot be found by its name.
-        if isinstance(part, type | FunctionType) or kind is object:
-            if part is _Shared:
-                return NotImplemented
+        if part is _Shared:
+            return NotImplemented
+        # A class or a function that was made inside a function cannot be found by its name.
+        if isinstance(part, type | FunctionType) or type(part) is object or self.is_shared(part):
             self.shared.append(part)
             return _Shared, (len(self.shared) - 1,)
-        if is_lazy(kind):
-            raise TypeError(f"a {kind.__name__} can be read only once")
-        if hasattr(kind, "raise_for_status") and hasattr(part, "status_code"):
-            if is_http_failure(part.status_code):
-                raise FailedResponse
-            # The one place where httpx and requests both show it without reading the body.
-            if not isinstance(getattr(part, "_content", None), bytes):
-                raise TypeError("the response has not been read")
         return NotImplemented
 
 

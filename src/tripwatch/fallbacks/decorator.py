@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from contextlib import suppress
 from functools import wraps
 from typing import (
     TYPE_CHECKING,
@@ -17,14 +17,14 @@ from typing import (
     overload,
 )
 
-from tripwatch.breaker.classify import ErrorFilter, as_test
+from tripwatch.breaker.classify import ErrorFilter, as_test, selects
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.breaker.functions import is_kind
+from tripwatch.breaker.guarded import Function, GuardedFunction
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co, finish
-from tripwatch.fallbacks.signals import count, emitter_for, fell_back
-from tripwatch.fallbacks.target import Target, too_lazy
+from tripwatch.fallbacks.signals import count, fell_back
+from tripwatch.fallbacks.streams import start
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
 
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     U = typing_extensions.TypeVar("U", default=Never)
     V = typing_extensions.TypeVar("V", default=Never)
 
-    # Told apart by overloads, since type checkers cannot solve `Awaitable[T] | T`.
+    # Overloads tell these apart, since type checkers cannot solve `Awaitable[T] | T`.
     Sync: TypeAlias = Handler[T] | Callable[Concatenate[Exception, ...], T]
     Async: TypeAlias = Handler[T] | Callable[Concatenate[Exception, ...], Awaitable[T]]
 
@@ -52,7 +52,7 @@ class Fallback(Generic[T_co]):
         self._handlers = [
             each if isinstance(each, Handler) else FunctionHandler(each) for each in handlers
         ]
-        self._selects = as_test("on", on)
+        self._on = as_test("on", on)
 
     @overload
     def __call__(
@@ -63,13 +63,30 @@ class Fallback(Generic[T_co]):
     def __call__(self, fn: Any, /) -> Any:
         if isinstance(fn, classmethod | staticmethod):
             return type(fn)(self(fn.__func__))
-        target = self._attach(fn)
+        function = self._attach(fn)
+        wrap = self._wrap_generator if function.is_generator else self._wrap_function
+        return wraps(fn)(wrap(function))
 
+    def _attach(self, fn: Any) -> GuardedFunction:
+        if not callable(fn):
+            raise TypeError(
+                f"fallback decorates functions, not a {type(fn).__name__}; "
+                "write @fallback(handler), with the parentheses"
+            )
+        function = GuardedFunction(fn)
+        for handler in self._handlers:
+            handler.attach(function)
+            if function.breakers:  # The counter starts at zero, or a rate would miss the first use.
+                for outcome in (names.ANSWERED, names.PASSED, names.FAILED):
+                    count(function.emitter(), handler.label, outcome, 0)
+        return function
+
+    def _wrap_function(self, function: GuardedFunction) -> Function:
         async def with_async_fallback(*args: Any, **kwargs: Any) -> Any:
-            attempt = self._begin(target, args, kwargs)
+            attempt = self._begin(Attempt(function, args, kwargs, with_async_fallback))
             try:
                 with attempt:
-                    result = await fn(*args, **kwargs)
+                    result = await function.fn(*args, **kwargs)
             except Exception as error:
                 if not self._handles(attempt, error):
                     raise
@@ -77,36 +94,46 @@ class Fallback(Generic[T_co]):
             return self._returned(attempt, result)
 
         def with_fallback(*args: Any, **kwargs: Any) -> Any:
-            attempt = self._begin(target, args, kwargs)
+            attempt = self._begin(Attempt(function, args, kwargs, with_fallback))
             try:
                 with attempt:
-                    result = fn(*args, **kwargs)
+                    result = function.fn(*args, **kwargs)
             except Exception as error:
                 if not self._handles(attempt, error):
                     raise
                 return finish(self._answer(attempt, error))
             return self._returned(attempt, result)
 
-        return wraps(fn)(with_async_fallback if target.is_async else with_fallback)
+        return with_async_fallback if function.is_async else with_fallback
 
-    def _attach(self, fn: Any) -> Target:
-        if not callable(fn):
-            raise TypeError(
-                f"fallback decorates functions, not a {type(fn).__name__}; "
-                "write @fallback(handler), with the parentheses"
-            )
-        target = Target(fn)
-        if is_kind(fn, inspect.isgeneratorfunction) or is_kind(fn, inspect.isasyncgenfunction):
-            raise too_lazy(f"{target.name} is a generator")
-        for handler in self._handlers:
-            handler.attach(target)
-            if target.engine is not None:  # Exported at zero, or a rate would miss the first use.
-                for outcome in (names.ANSWERED, names.PASSED, names.FAILED):
-                    count(target.engine.emitter, handler.label, outcome, 0)
-        return target
+    def _wrap_generator(self, function: GuardedFunction) -> Function:
+        async def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            try:
+                return await start(function.fn(*args, **kwargs), function.is_async)
+            except Exception as error:
+                if not self._handles(attempt := Attempt(function, args, kwargs), error):
+                    raise
+                return await self._answer(attempt, error)
 
-    def _begin(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
-        attempt = Attempt(target, args, kwargs)
+        def with_fallback(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            return (yield from finish(begin(args, kwargs)))
+
+        async def with_async_fallback(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            generator, ready = await begin(args, kwargs)
+            while ready:
+                try:
+                    step = generator.asend((yield ready.pop()))
+                except GeneratorExit:
+                    await generator.aclose()
+                    raise
+                except BaseException as thrown:
+                    step = generator.athrow(thrown)
+                with suppress(StopAsyncIteration):
+                    ready.append(await step)
+
+        return with_async_fallback if function.is_async else with_fallback
+
+    def _begin(self, attempt: Attempt) -> Attempt:
         for handler in self._handlers:
             handler.before(attempt)
         return attempt
@@ -117,26 +144,24 @@ class Fallback(Generic[T_co]):
             handler.returned(attempt, result)
         return result
 
-    def _handles(self, attempt: Attempt, error: BaseException) -> bool:
+    def _handles(self, attempt: Attempt, error: Exception) -> bool:
         try:
-            if isinstance(error, Exception) and attempt.is_ignored(error):
+            for handler in self._handlers:
+                handler.raised(attempt, error)
+            if attempt.function.ignores(error):
                 return False
-            # A task group wraps the rejections of its tasks.
-            if isinstance(error, ExceptionGroup) and all(
-                self._handles(attempt, each) for each in error.exceptions
-            ):
-                return True
-            return bool(self._selects(error))
+            is_group = isinstance(error, ExceptionGroup)
+            return selects(self._on, error) or (is_group and bool(self._on(error)))
         except Exception as fault:
-            emitter_for(attempt.engine_behind(error)).fault("a fallback's `on`", fault)
+            attempt.function.emitter(error).fault("a fallback's `on`", fault)
             return False
 
     async def _answer(self, attempt: Attempt, error: Exception) -> Any:
-        emitter = emitter_for(attempt.engine_behind(error))
+        emitter = attempt.function.emitter(error)
         traceback = error.__traceback__
         for handler in self._handlers:
             fields: dict[str, Any] = {
-                FUNCTION: attempt.target.name,
+                FUNCTION: attempt.function.name,
                 names.CAUSE: type(error).__name__,
                 names.HANDLER: handler.label,
                 names.OUTCOME: names.ANSWERED,
@@ -155,7 +180,7 @@ class Fallback(Generic[T_co]):
         try:
             raise error
         finally:
-            del error  # Or the error, its traceback and this frame would form a cycle.
+            del error  # Its traceback holds this frame, so a name here would make a cycle.
 
 
 @overload
@@ -181,6 +206,13 @@ def fallback(
 def fallback(*handlers: Any, on: ErrorFilter = RejectedError) -> Fallback[Any]:
     """Answer in a function's place when it raises an error that `on` selects.
 
-    A handler that cannot answer re-raises the error it was given, which passes to the next.
+    Put it above the breaker and above any retry decorator. On a generator, it answers only if
+    the error comes before the first item, and each handler must be a generator too.
+
+    Args:
+        handlers: Tried in order: `Default`, `LastGood`, `Defer`, or a function of
+            `(error, *args, **kwargs)`. One that re-raises the error passes it to the next.
+        on: An exception class, a tuple of them or a predicate. By default, any breaker's
+            rejection, also when an SDK has wrapped it in another error.
     """
     return Fallback(handlers, on)

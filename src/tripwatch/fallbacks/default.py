@@ -1,23 +1,34 @@
 """Answering with a fixed value."""
 
-from contextlib import suppress
-from copy import deepcopy
+from dataclasses import is_dataclass
 from typing import Any
 
 from tripwatch.fallbacks.attempt import Attempt
+from tripwatch.fallbacks.copies import Frozen
 from tripwatch.fallbacks.handler import Handler, T_co
 
 
 class Default(Handler[T_co]):
-    """Answers with `value`. Each caller gets its own copy of a list, a dict or the like."""
+    """A fallback handler that answers with `value`.
+
+    Each caller gets its own copy of the lists, dicts, dataclasses and other data in it. A part
+    that is equal only to itself, such as a sentinel or a client, is the same for all callers.
+    """
 
     def __init__(self, value: T_co) -> None:
-        self._value, self._copies = value, False
-        # A sentinel or a client is not equal to its copy, if it has one, and is shared.
-        with suppress(Exception):
-            copy = deepcopy(value)
-            if copy is not value and copy == value:
-                self._value, self._copies = copy, True
+        self._value = Frozen(value, _is_shared)
 
-    async def answer(self, attempt: Attempt, error: Exception, notes: dict[str, Any]) -> T_co:
-        return deepcopy(self._value) if self._copies else self._value
+    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> T_co:
+        value: T_co = self._value.copy()
+        return value
+
+
+def _is_shared(part: Any) -> bool:
+    kind: Any = type(part)
+    if kind.__eq__ is object.__eq__ and not is_dataclass(part):
+        return True
+    try:
+        part.__reduce_ex__(5)
+    except Exception:  # It cannot be copied.
+        return True
+    return False

@@ -5,29 +5,37 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from tripwatch.breaker.functions import Function
+from tripwatch.breaker.guarded import Function, GuardedFunction
 from tripwatch.core import checks
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.queues import record
 from tripwatch.fallbacks.queues.queue import Queue
-from tripwatch.fallbacks.target import Target
 
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """The call is stored, and has not run."""
+    """Says that the call is stored, and has not run.
+
+    Attributes:
+        id: What `deferred_id()` will give the function when it is replayed.
+        queue: The queue's name.
+    """
 
     id: str
-    """What `deferred_id()` will give the function when it is replayed."""
     queue: str
 
 
 class Defer(Handler[Receipt]):
-    """Stores a call that was rejected before the function's body began. Others pass on.
+    """A fallback handler that stores the call for later, and answers with a `Receipt`.
 
-    `name` is what the call is stored under: by default, the function's module and name.
+    It stores only a call that the function's own breaker rejected before the body began. Any
+    other call may have had effects, and passes to the next handler.
+
+    Args:
+        queue: A `SQLiteQueue` or a `RabbitMQQueue`.
+        name: What calls are stored under. By default, the function's module and name.
     """
 
     def __init__(self, queue: Queue, *, name: str | None = None) -> None:
@@ -39,33 +47,34 @@ class Defer(Handler[Receipt]):
         self._queue = queue
         self._name = None if name is None else checks.name(name)
 
-    def attach(self, target: Target) -> None:
-        if not target.guarded:
+    def attach(self, function: GuardedFunction) -> None:
+        super().attach(function)
+        if not function.breakers:
             raise TypeError(
-                f"{target.name} has no breaker of its own, so no call would be rejected before it "
-                "began; put @breaker between @fallback and the function"
+                f"{function.name} has no breaker of its own, so no call would be rejected before "
+                "it began; put @breaker between @fallback and the function"
             )
-        if _is_method(target.fn):
+        if _is_method(function.fn):
             raise TypeError(
-                f"{target.name} is a method, and its instance cannot be stored; decorate a bound "
+                f"{function.name} is a method, and its instance cannot be stored; decorate a bound "
                 "method, as in fallback(Defer(queue))(breaker(mailer.send))"
             )
-        if self._name is None and target.name.endswith("<lambda>"):
+        if self._name is None and function.name.endswith("<lambda>"):
             raise TypeError("a lambda has no name to store its calls under; give Defer a `name`")
-        self._queue._register(self._name or target.name, target)
+        self._queue._register(self._name or function.name, function)
 
     def before(self, attempt: Attempt) -> None:
-        attempt.id = ""  # Or two calls made by one replayed call would look like repeats of it.
+        # Two such calls inside one replayed call must not share its id, as if they were repeats.
+        attempt.id = None
 
-    async def answer(self, attempt: Attempt, error: Exception, notes: dict[str, Any]) -> Receipt:
-        if not attempt.never_began:
+    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> Receipt:
+        if not attempt.was_rejected:
             raise error
-        target, queue = attempt.target, self._queue
-        call = record.new_call(
-            str(uuid.uuid4()), self._name or target.name, attempt.args, attempt.kwargs, queue._now()
-        )
-        notes |= {names.QUEUE_NAME: queue.name, names.CALL_ID: call.id}
-        await queue._put(call, on_loop=target.is_async)
+        function, queue = attempt.function, self._queue
+        name = self._name or function.name
+        call = record.new_call(str(uuid.uuid4()), name, attempt.args, attempt.kwargs, queue._now())
+        fields |= {names.QUEUE_NAME: queue.name, names.CALL_ID: call.id}
+        await queue._put(call, on_loop=function.is_async)
         return Receipt(call.id, queue.name)
 
 

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
-from tripwatch.breaker.functions import Function, is_kind
+from tripwatch.breaker.guarded import Function, GuardedFunction
 from tripwatch.fallbacks.attempt import Attempt
-from tripwatch.fallbacks.target import Target
+from tripwatch.fallbacks.streams import start
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -17,8 +17,13 @@ class Handler(ABC, Generic[T_co]):
     def label(self) -> str:
         return type(self).__name__
 
-    def attach(self, target: Target) -> None:
-        """Called at decoration, to refuse a function that it cannot serve."""
+    def attach(self, function: GuardedFunction) -> None:
+        """Called at decoration, to refuse a function that the handler cannot serve."""
+        if function.is_generator:
+            raise TypeError(
+                f"{self.label} cannot answer for the generator {function.name}; give a generator "
+                "function as the handler, or put the fallback on a function that collects the items"
+            )
 
     def before(self, attempt: Attempt) -> None:
         """Called before the function, which may change its arguments."""
@@ -26,46 +31,56 @@ class Handler(ABC, Generic[T_co]):
     def returned(self, attempt: Attempt, result: object) -> None:
         """Called with each of the function's own results."""
 
+    def raised(self, attempt: Attempt, error: Exception) -> None:
+        """Called with each of the function's errors, whether or not `on` selects it."""
+
     @abstractmethod
-    async def answer(self, attempt: Attempt, error: Exception, notes: dict[str, Any]) -> T_co:
-        """Answer, or raise `error`. What is put in `notes` goes on the span and the log record.
+    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> T_co:
+        """Answer, or raise `error`. What is put in `fields` goes on the span and the log record.
 
         For a sync function there is no event loop, so it must not suspend.
         """
 
 
 class FunctionHandler(Handler[Any]):
-    def __init__(self, function: Function) -> None:
-        if not callable(function) or isinstance(function, type):
+    def __init__(self, handle: Function) -> None:
+        if not callable(handle) or isinstance(handle, type):
             raise TypeError(
-                f"{function!r} is not a fallback handler; give a function of (error, *args, "
-                "**kwargs), Default(value), LastGood() or Defer(queue). Errors go in `on=`"
+                f"{handle!r} is not a fallback handler; give a function of (error, *args, "
+                "**kwargs), Default(value), LastGood(key=...) or Defer(queue). Errors go in `on=`"
             )
-        self._function = function
+        self._handle = handle
 
     @property
     def label(self) -> str:
-        function = getattr(self._function, "func", self._function)
-        return getattr(function, "__name__", type(function).__name__)
+        handle = getattr(self._handle, "func", self._handle)
+        return getattr(handle, "__name__", type(handle).__name__)
 
-    def attach(self, target: Target) -> None:
-        if not target.is_async and is_kind(self._function, inspect.iscoroutinefunction):
-            raise self._never_awaited(target)
+    def attach(self, function: GuardedFunction) -> None:
+        own = GuardedFunction(self._handle)
+        if own.is_async and not function.is_async:
+            raise self._never_awaited(function)
+        if function.is_generator and own.is_generator and own.is_async != function.is_async:
+            raise TypeError(
+                f"{function.name} is an async generator and the handler {self.label} is a sync "
+                "one; give an async generator"
+            )
 
-    async def answer(self, attempt: Attempt, error: Exception, notes: dict[str, Any]) -> Any:
-        answer = self._function(error, *attempt.args, **attempt.kwargs)
-        if not inspect.isawaitable(answer):
-            return answer
-        if attempt.target.is_async:
-            return await answer
-        if isinstance(answer, Coroutine):
+    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> Any:
+        function = attempt.function
+        answer = self._handle(error, *attempt.args, **attempt.kwargs)
+        if function.is_async and inspect.isawaitable(answer):
+            answer = await answer
+        elif isinstance(answer, Coroutine):
             answer.close()
-        raise self._never_awaited(attempt.target)
+            raise self._never_awaited(function)
+        # A generator can pass the error on, or fail, only once it is asked for an item.
+        return await start(answer, function.is_async) if function.is_generator else answer
 
-    def _never_awaited(self, target: Target) -> TypeError:
+    def _never_awaited(self, function: GuardedFunction) -> TypeError:
         return TypeError(
-            f"the handler {self.label} is async and {target.name} is not, so nothing would await "
-            "it; give a plain function"
+            f"the handler {self.label} is async and {function.name} is not, so nothing would "
+            "await it; give a plain function"
         )
 
 

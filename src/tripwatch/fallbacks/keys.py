@@ -1,16 +1,17 @@
-"""Cache keys under which two calls meet only if nothing tells their arguments apart."""
+"""Cache keys that are equal only if nothing tells two calls' arguments apart."""
 
 import dataclasses
 from collections.abc import Hashable
 from datetime import datetime, time
 from decimal import Decimal
+from sys import getsizeof
 from typing import Any
 
-from tripwatch.fallbacks.target import is_lazy
+from tripwatch.fallbacks.results import is_lazy
 
 _PLAIN = frozenset({str, int, bool, bytes, type(None)})
 # Equal values of these can still differ: 0.0 and -0.0, or one instant in two time zones.
-_TOLD_BY_REPR = (float, complex, Decimal, datetime, time)
+_COMPARED_BY_REPR = (float, complex, Decimal, datetime, time)
 
 
 def key_for(value: Any) -> Hashable:
@@ -33,10 +34,17 @@ def key_for(value: Any) -> Hashable:
 
 
 def _hidden_from_equality(value: Any) -> Hashable:
-    if isinstance(value, _TOLD_BY_REPR):
+    if isinstance(value, _COMPARED_BY_REPR):
         return repr(value)
     if isinstance(value, tuple):
         return key_for(tuple(value))
     if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
         return key_for([getattr(value, field.name) for field in dataclasses.fields(value)])
     return None
+
+
+def size_of(key: object) -> int:
+    """About how many bytes a key takes. What its other objects refer to is not counted."""
+    if type(key) is tuple or type(key) is frozenset:
+        return getsizeof(key) + sum(map(size_of, key))
+    return 0 if key is None or isinstance(key, type) else getsizeof(key)

@@ -1,32 +1,63 @@
 """Answering with what the same call last returned."""
 
+import itertools
 import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Never
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, Never
 from weakref import WeakSet
 
 from cachetools import TTLCache
 
 from tripwatch._fork import reset_after_fork
+from tripwatch.breaker.guarded import GuardedFunction
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names
-from tripwatch.fallbacks.attempt import CLEAN, Attempt
-from tripwatch.fallbacks.copies import FailedResponse, Frozen
+from tripwatch.fallbacks.attempt import Attempt
+from tripwatch.fallbacks.copies import Frozen
 from tripwatch.fallbacks.handler import Handler
-from tripwatch.fallbacks.keys import key_for
-from tripwatch.fallbacks.signals import emitter_for
-from tripwatch.fallbacks.target import Target
+from tripwatch.fallbacks.keys import key_for, size_of
+from tripwatch.fallbacks.results import is_failed_response, is_lazy, status_of
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
+_CHOOSE = (
+    "LastGood needs key= or shared=True. If the answer depends on who asks, give key=a function "
+    "that returns the current user or token.\n"
+    "If all callers may get the same answer for the same arguments, give shared=True."
+)
+_ticks = itertools.count()
+
+
+class _Entry(NamedTuple):
+    answer: Frozen | None
+    """None after a healthy "no", so that an older call that ends later cannot undo it."""
+    tick: int
+    stored_at: float
+    weight: int
+
+
+class _FailedResponse(Exception):
+    """A part of the result is an HTTP response with a failing status."""
+
 
 class LastGood(Handler[Never]):
-    """Answers with a copy of the last successful result for the same arguments.
+    """A fallback handler that answers with a copy of the last good result for the same arguments.
 
-    `key` takes no arguments, and gives an identity that they lack, such as the current user.
+    A healthy "no", such as a 403 or a 404, drops that result. One of `key` and `shared` is needed.
+
+    Args:
+        max_age: How many seconds a result is kept.
+        max_size: The most results to keep. The least recently used one goes first.
+        key: Takes no arguments and returns who is asking, such as the current user or token.
+        shared: True if all callers may get the same answer for the same arguments.
+        max_bytes: The most memory for results and their keys, with results measured as pickles.
+        clock: The source of ages.
     """
 
     def __init__(
@@ -35,69 +66,112 @@ class LastGood(Handler[Never]):
         max_size: int = 1024,
         *,
         key: Callable[[], object] | None = None,
+        shared: bool = False,
+        max_bytes: int = 64 * 2**20,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        checks.function("clock", clock)
+        self._max_age = checks.seconds("max_age", max_age, endless=True)
+        self._max_size = checks.count("max_size", max_size)
+        self._max_bytes = checks.count("max_bytes", max_bytes)
+        if checks.flag("shared", shared) == (key is not None):
+            raise TypeError("give LastGood key= or shared=True, not both" if shared else _CHOOSE)
         if key is not None:
             checks.function("key", key)
+        checks.function("clock", clock)
         self._key, self._clock = key, clock
-        self._answers: TTLCache[object, tuple[Frozen, float]] = TTLCache(
-            checks.count("max_size", max_size),
-            checks.seconds("max_age", max_age, endless=True),
-            clock,
-        )
-        self._warned: WeakSet[Target] = WeakSet()
-        self._lock = threading.RLock()
+        self._entries, self._lock = self._new_cache(), threading.RLock()
+        self._warned: WeakSet[GuardedFunction] = WeakSet()
         reset_after_fork(self)
 
+    def _new_cache(self) -> "TTLCache[object, _Entry]":
+        # One capacity keeps both limits: an entry weighs at least its share of `max_bytes`.
+        capacity = self._max_bytes * self._max_size
+        return TTLCache(capacity, self._max_age, self._clock, attrgetter("weight"))
+
     def after_fork(self) -> None:
+        """Called in a forked child, which keeps the results if it safely can."""
         if not self._lock.acquire(blocking=False):  # Another thread was halfway through a change.
-            self._answers = TTLCache(self._answers.maxsize, self._answers.ttl, self._clock)
+            self._entries = self._new_cache()
         self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same options, and no results."""
+        make = partial(LastGood, key=self._key, shared=self._key is None, clock=self._clock)
+        return partial(make, max_bytes=self._max_bytes), (self._max_age, self._max_size)
 
     def before(self, attempt: Attempt) -> None:
         try:
-            attempt.cache_keys[self] = (
-                attempt.target,
+            key = (
+                attempt.function,
                 key_for(attempt.args),
                 key_for(sorted(attempt.kwargs.items())) if attempt.kwargs else None,
                 None if self._key is None else key_for(self._key()),
             )
+            attempt.cache_keys[self] = key, next(_ticks)
         except Exception as fault:
             self._warn(attempt, "no key can be made from the arguments and `key`", fault)
 
     def returned(self, attempt: Attempt, result: object) -> None:
-        key = attempt.cache_keys.get(self)
-        if key is None or attempt.trouble != CLEAN:
+        if status_of(result) >= 400 and not is_failed_response(result):
+            self._drop(attempt)
+        if self not in attempt.cache_keys or not attempt.is_good(result):
             return
         try:
-            kept = Frozen(result), self._clock()
-            with self._lock:
-                self._answers[key] = kept
-        except FailedResponse:
+            self._store(attempt, Frozen(result, _check_part))
+        except _FailedResponse:
             return
         except Exception as fault:
-            self._warn(attempt, "the result cannot be copied", fault)
+            self._warn(attempt, "the result cannot be copied, or is over max_bytes", fault)
 
-    async def answer(self, attempt: Attempt, error: Exception, notes: dict[str, Any]) -> Any:
+    def raised(self, attempt: Attempt, error: Exception) -> None:
+        if attempt.is_healthy_no(error):
+            self._drop(attempt)
+
+    def _drop(self, attempt: Attempt) -> None:
+        if self in attempt.cache_keys:
+            with suppress(ValueError):  # The key alone is over `max_bytes`, so nothing is kept.
+                self._store(attempt, None)
+            del attempt.cache_keys[self]
+
+    def _store(self, attempt: Attempt, answer: Frozen | None) -> None:
+        key, began = attempt.cache_keys[self]
+        size = size_of(key) + (answer.size if answer else 0)
+        weight = max(size * self._max_size, self._max_bytes)
+        entry = _Entry(answer, began if answer else next(_ticks), self._clock(), weight)
+        with self._lock:
+            if (old := self._entries.get(key)) is None or old.tick < entry.tick:
+                self._entries[key] = entry
+
+    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> Any:
+        key, _ = attempt.cache_keys.get(self, (None, 0))
         try:
             with self._lock:
-                kept = self._answers.get(attempt.cache_keys.get(self))
-            if kept is not None:
-                answer = kept[0].copy()
-                notes[names.ANSWER_AGE] = round(self._clock() - kept[1], 3)
+                entry = self._entries.get(key)
+            if entry is not None and entry.answer is not None:
+                answer = entry.answer.copy()
+                fields[names.ANSWER_AGE] = round(self._clock() - entry.stored_at, 3)
                 return answer
         except Exception as fault:
             self._warn(attempt, "the result cannot be copied", fault)
         raise error
 
     def _warn(self, attempt: Attempt, reason: str, fault: Exception) -> None:
-        """Once for each function, or nobody would learn before an outage that nothing is kept."""
-        if attempt.target not in self._warned:
-            self._warned.add(attempt.target)
-            fields = {
-                FUNCTION: attempt.target.name,
-                REASON: reason,
-                ERROR_TYPE: error_type_of(fault),
-            }
-            emitter_for(attempt.engine_behind()).log(logging.WARNING, names.UNCACHED_EVENT, fields)
+        """Once for each function, so that someone learns before an outage that nothing is kept."""
+        if (function := attempt.function) not in self._warned:
+            self._warned.add(function)
+            fields = {FUNCTION: function.name, REASON: reason, ERROR_TYPE: error_type_of(fault)}
+            function.emitter().log(logging.WARNING, names.UNCACHED_EVENT, fields)
+
+
+def _check_part(part: object) -> bool:
+    """Refuse a part of a result that is no good answer, or that copying would use up."""
+    kind: type = type(part)
+    if is_lazy(kind):
+        raise TypeError(f"a {kind.__name__} can be read only once")
+    if hasattr(kind, "raise_for_status"):
+        if is_failed_response(part):
+            raise _FailedResponse
+        # Only this private attribute shows it, in httpx and requests, without reading the body.
+        if status_of(part) and not isinstance(getattr(part, "_content", None), bytes):
+            raise TypeError("the response has not been read")
+    return False

@@ -2,15 +2,12 @@
 
 import logging
 from collections import Counter
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from tripwatch._fork import ForkSafeLock, reset_after_fork
 from tripwatch._gc import skipped_in_gc
-from tripwatch.breaker.engine import Engine
 from tripwatch.fallbacks import names
-from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.instruments import Instrument, Points
 
@@ -31,15 +28,6 @@ _FALLBACKS = Instrument(
 )
 _uses: WeakKeyDictionary[Emitter, _Uses] = WeakKeyDictionary()
 _counting = ForkSafeLock()
-
-
-@cache
-def _global_emitter() -> Emitter:
-    return Emitter(Telemetry(), {})
-
-
-def emitter_for(engine: Engine | None) -> Emitter:
-    return _global_emitter() if engine is None else engine.emitter
 
 
 def count(emitter: Emitter, handler: str, outcome: str, times: int = 1) -> None:

@@ -1,4 +1,6 @@
 import uuid
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
@@ -9,17 +11,30 @@ from tripwatch.testing import FakeClock
 
 
 @pytest.fixture(scope="session")
-def broker(tmp_path_factory):
-    with RabbitMQ(tmp_path_factory.mktemp("rabbitmq")) as running:
-        yield running
+def brokers(tmp_path_factory):
+    """Starts each version of RabbitMQ when a test first needs it."""
+    with ExitStack() as running:
+        yield cache(
+            lambda kind: running.enter_context(
+                RabbitMQ(tmp_path_factory.mktemp(kind), version=int(kind[-1]))
+            )
+        )
 
 
-@pytest.fixture(params=["sqlite", "rabbitmq"])
-def address(request, tmp_path):
+@pytest.fixture(params=["sqlite", "rabbitmq3", "rabbitmq4"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def broker(brokers, kind):
+    return brokers(kind)
+
+
+@pytest.fixture
+def address(kind, brokers, tmp_path):
     """A path or a URL."""
-    if request.param == "sqlite":
-        return str(tmp_path / "calls.db")
-    return request.getfixturevalue("broker").url
+    return str(tmp_path / "calls.db") if kind == "sqlite" else brokers(kind).url
 
 
 @pytest.fixture
@@ -30,11 +45,11 @@ def wall():
 @pytest.fixture
 def make_queue(address, wall):
     """Every queue that one test makes is the same stored queue."""
-    kind = RabbitMQQueue if address.startswith("amqp:") else SQLiteQueue
+    make_kind = RabbitMQQueue if address.startswith("amqp:") else SQLiteQueue
     usual, made = {"name": f"q{uuid.uuid4().hex}", "clock": wall, "timeout": 60}, []
 
     def make(**options):
-        made.append(kind(address, **(usual | options)))
+        made.append(make_kind(address, **(usual | options)))
         return made[-1]
 
     yield make

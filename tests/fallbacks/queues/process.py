@@ -5,6 +5,7 @@ It prints each receipt that it gets, and the id of each call that it has run.
 
 import itertools
 import os
+import signal
 import sys
 import time
 
@@ -12,7 +13,8 @@ from tripwatch import CircuitBreaker, fallback
 from tripwatch.fallbacks import Defer, QueueError, RabbitMQQueue, SQLiteQueue, deferred_id
 
 role, address, name, count = sys.argv[1:]
-queue = (RabbitMQQueue if address.startswith("amqp:") else SQLiteQueue)(address, name=name)
+kind = RabbitMQQueue if address.startswith("amqp:") else SQLiteQueue
+queue = kind(address, name=name, max_failures=3)
 breaker, runs = CircuitBreaker("mail"), itertools.count(1)
 
 
@@ -25,6 +27,9 @@ def say(line):
 def send(letter):
     if role == "hang" and next(runs) > int(count):
         time.sleep(100)
+    if letter == "fatal":
+        say("dying")
+        os.kill(os.getpid(), signal.SIGKILL)
     say(deferred_id())
 
 

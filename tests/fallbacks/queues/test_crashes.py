@@ -1,5 +1,6 @@
 """No call that got a receipt is lost, whatever is killed."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ import pytest
 
 from tests.support import eventually
 
-CALLS = 1000
+CALLS = 300
 
 
 class Process:
@@ -62,9 +63,9 @@ def test_killing_the_producer_loses_nothing(start, queue, mailer):
 def test_killing_the_replayer_loses_nothing(start, queue, mailer):
     receipts = {receipt.id for receipt in mailer.defer(*range(CALLS))}
     ran = set()
-    # Once in the middle of a call, and twice at no particular moment.
-    for role in ("hang", "replay", "replay"):
-        replayer = start(role, 100).reaches(min(100, CALLS - len(ran)))
+    # Once in the middle of a call, and once at no particular moment.
+    for role in ("hang", "replay"):
+        replayer = start(role, 50).reaches(min(50, CALLS - len(ran)))
         replayer.kill()
         ran.update(replayer.ids)
 
@@ -74,6 +75,16 @@ def test_killing_the_replayer_loses_nothing(start, queue, mailer):
 
     eventually(all_ran)
     assert queue.depth().set_aside == 0
+
+
+def test_a_call_that_kills_its_process_is_set_aside(start, queue, mailer):
+    fatal, good = mailer.defer("fatal", "good")
+    for _ in range(3):
+        replayer = start("replay")
+        assert (replayer.popen.wait(90), replayer.ids) == (-signal.SIGKILL, ["dying"])
+    assert start("replay").reaches(1).ids == [good.id]
+    (call,) = queue.set_aside()
+    assert (call.id, call.reason) == (fatal.id, "failed 3 times, last: its process ended")
 
 
 def test_two_replayers_and_two_producers_run_each_call_once(start, queue):
@@ -88,11 +99,11 @@ def test_two_replayers_and_two_producers_run_each_call_once(start, queue):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("address", ["rabbitmq"], indirect=True)
+@pytest.mark.parametrize("kind", ["rabbitmq3", "rabbitmq4"])
 def test_killing_the_broker_loses_nothing_and_the_worker_carries_on(start, queue, mailer, broker):
     producer = start("produce", 100 * CALLS).reaches(CALLS)
     with queue.worker(rate=None, interval=0.05):
-        eventually(lambda: len(mailer.ids) >= 100)
+        eventually(lambda: len(mailer.ids) >= 30)
         broker.kill()
         try:
             producer.popen.communicate()

@@ -21,7 +21,7 @@ from tripwatch.fallbacks import (
     deferred_id,
 )
 
-pytestmark = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
+pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_the_inner_of_two_stacked_breakers_defers(queue, deferring, make_breaker
 
 
 def test_defer_works_above_another_fallback(deferring, shut):
-    assert isinstance(deferring(fallback(LastGood())(shut(boom)))(), Receipt)
+    assert isinstance(deferring(fallback(LastGood(shared=True))(shut(boom)))(), Receipt)
 
 
 def test_a_recursive_call_is_deferred_alone(queue, deferring, make_breaker):

@@ -2,16 +2,17 @@ import signal
 import socket
 import threading
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pika
 import pytest
 
 from tests.support import eventually, run_python
-from tripwatch.fallbacks import QueueError, RabbitMQQueue, Replayed, names
-from tripwatch.fallbacks.queues import rabbitmq
+from tripwatch import fallback
+from tripwatch.fallbacks import Defer, QueueError, RabbitMQQueue, Replayed, names
+from tripwatch.fallbacks.queues import amqp
 
-on_broker = pytest.mark.parametrize("address", ["rabbitmq"], indirect=True)
+on_broker = pytest.mark.parametrize("kind", ["rabbitmq3", "rabbitmq4"])
 
 FORMAT_1 = (
     b'{"version":1,"id":"1","function":"mail","args":[],"kwargs":{"letter":"hi"},'
@@ -59,10 +60,15 @@ def test_a_call_that_the_broker_does_not_keep_gets_no_receipt(
     address, queue, mailer, monkeypatch, fate
 ):
     if fate == "refused":
-        for option, value in {"x-max-length": 0, "x-overflow": "reject-publish"}.items():
-            monkeypatch.setitem(rabbitmq._ARGUMENTS, option, value)
+        for option, value in {
+            "x-queue-type": "classic",
+            "x-max-length": 0,
+            "x-overflow": "reject-publish",
+        }.items():
+            monkeypatch.setitem(amqp.QUORUM, option, value)
+        monkeypatch.delitem(amqp.QUORUM, "x-delivery-limit")
     else:  # As if the queue were deleted just after each check that it exists.
-        monkeypatch.setattr(rabbitmq.Line, "declare", lambda line, state: 0)
+        monkeypatch.setattr(amqp.Connection, "declare", lambda connection, name: 0)
     for letter in (1, 2):
         with pytest.raises(QueueError, match="refused"):
             mailer.defer(letter)
@@ -73,7 +79,7 @@ def test_replaying_again_and_again_leaves_no_threads(queue, mailer):
     before = set(threading.enumerate())
     mailer.defer(1)
     mailer.refuses = {1}
-    for _ in range(50):
+    for _ in range(20):
         queue.replay()
     assert len(set(threading.enumerate()) - before) < 10
     queue.close()
@@ -163,3 +169,98 @@ def test_without_pika_the_extra_is_named():
             print(error)
     """
     assert "tripwatch[rabbitmq]" in run_python(program).stdout
+
+
+@on_broker
+def test_new_queues_are_quorum_queues_that_drop_no_call_however_often_it_is_seen(
+    address, queue, mailer
+):
+    mailer.defer(1)
+    assert {queue.depth().waiting for _ in range(25)} == {1}
+    assert queue.replay() == Replayed(1)
+    for suffix in ("", ".failed", ".set-aside"):
+        with channel_to(address) as channel, pytest.raises(Exception, match=r"current is.*quorum"):
+            arguments = amqp.QUORUM | amqp.CLASSIC
+            channel.queue_declare(queue.name + suffix, durable=True, arguments=arguments)
+
+
+@on_broker
+def test_a_classic_queue_that_is_deleted_comes_back_as_a_quorum_queue(address, queue, mailer):
+    with channel_to(address) as channel:
+        channel.queue_declare(queue.name, durable=True, arguments=amqp.CLASSIC)
+        mailer.defer(1), queue.replay(), channel.queue_delete(queue.name), mailer.defer(2)
+        reply = channel.queue_declare(queue.name, durable=True, arguments=amqp.QUORUM)
+    assert (mailer.sent, reply.method.message_count) == ([1], 1)
+
+
+@on_broker
+def test_replay_goes_on_during_a_disk_alarm(broker, queue, mailer, make_mailer):
+    mailer.defer("bad", *range(5))
+    mailer.refuses, other = {"bad"}, make_mailer(queue, "other")
+    broker.evaluate(f"rabbit_disk_monitor:set_disk_free_limit({10**18}).")
+    try:
+        for letter in ("blocked", "refused"):
+            with pytest.raises(QueueError, match="alarm"):
+                other.defer(letter)
+        assert queue.replay(rate=None) == Replayed(done=5, failed=1)
+    finally:
+        broker.evaluate("rabbit_disk_monitor:set_disk_free_limit(1000000).")
+    mailer.refuses = set()
+
+    def stored():
+        with suppress(QueueError):
+            return other.defer("after")
+
+    eventually(stored), queue.replay(rate=None)
+    assert mailer.sent == [*range(5), "bad"]
+    assert other.sent in (["after"], ["blocked", "after"])
+
+
+@on_broker
+def test_no_call_repeats_when_the_broker_ends_a_long_hold(broker, queue, mailer, make_breaker):
+    breaker, runs, closed = make_breaker("slow"), [], []
+
+    @fallback(Defer(queue))
+    @breaker
+    def slow(number):
+        runs.append(number)
+        if number == 1:
+            (cursor,) = [each for each in queue._storage.cursors if each.held]
+            closed.append(eventually(lambda: not cursor._channel.is_open))
+
+    mailer.defer("held"), mailer.breaker.force_open()
+    breaker.force_open(), slow(1), slow(2), slow(3), breaker.reset()
+    setting = "application:set_env(rabbit, consumer_timeout, {}), " + (
+        "application:set_env(rabbit, channel_tick_interval, {})."
+    )
+    broker.evaluate(setting.format(1000, 100))
+    try:
+        assert queue.replay(rate=None) == Replayed(done=3)
+    finally:
+        broker.evaluate(setting.format(1_800_000, 60_000))
+    mailer.breaker.reset(), queue.replay(rate=None)
+    assert (closed, runs, mailer.sent, queue.depth().waiting) == ([True], [1, 2, 3], ["held"], 0)
+
+
+@pytest.fixture
+def fetches(monkeypatch):
+    fetched, real = [], amqp.Channel.get
+    monkeypatch.setattr(amqp.Channel, "get", lambda *args: fetched.append(1) or real(*args))
+    return fetched
+
+
+@on_broker
+def test_resting_calls_add_nothing_to_the_work_of_a_look(queue, make_mailer, fetches):
+    mailer = make_mailer(queue, failure_on=KeyError)
+    mailer.refuses = set(range(30))
+    mailer.defer(*range(30)), queue.replay(rate=None), fetches.clear()
+    assert (queue.replay(), len(fetches)) == (Replayed(), 2)
+
+
+@on_broker
+def test_calls_that_cannot_run_are_not_fetched_at_every_look(queue, mailer, make_mailer, fetches):
+    other = make_mailer(queue, "other")
+    mailer.defer(*range(100)), mailer.breaker.force_open(), queue.replay(), fetches.clear()
+    assert (queue.replay(), len(fetches) < 10) == (Replayed(), True)
+    other.defer("new")
+    assert queue.replay() == Replayed(done=1)

@@ -54,16 +54,16 @@ def test_a_failed_probe_keeps_its_place_and_its_id(queue, mailer, clock):
     assert (mailer.sent, mailer.ids[:2]) == ([1, 2, 3], [first.id] * 2)
 
 
-def test_a_long_outage_sets_nothing_aside(make_queue, make_mailer, clock):
+def test_a_long_outage_sets_nothing_aside(make_queue, make_mailer, clock, wall):
     mailer = make_mailer(queue := make_queue(max_failures=1))
     mailer.defer(1, 2)
     fail(mailer.breaker, 3)
     mailer.refuses = {1, 2}
     for _ in range(20):
-        clock.advance(10)
+        clock.advance(10), wall.advance(60)
         assert replay(queue) == Replayed(failed=1)
     mailer.refuses = set()
-    clock.advance(10)
+    clock.advance(10), wall.advance(60)
     assert replay(queue) == Replayed(2)
 
 
@@ -125,6 +125,8 @@ def test_a_result_judged_a_failure_is_not_done_and_its_arguments_are_unchanged(
     breaker.force_open()
     post([503])
     breaker.reset()
+    assert replay(queue) == Replayed(failed=1)
+    breaker.call(int)
     assert replay(queue) == Replayed(set_aside=1)
     assert queue.set_aside()[0].args == [[503]]
 
@@ -272,7 +274,7 @@ def test_depth_and_age_are_metrics_and_measuring_keeps_the_order(queue, mailer, 
 
 
 def test_a_replay_links_to_its_deferral_and_shows_no_arguments(make_queue, make_mailer, signals):
-    mailer = make_mailer(queue := make_queue(max_failures=1))
+    mailer = make_mailer(queue := make_queue(max_failures=1), failure_on=KeyError)
     (receipt,), mailer.refuses = mailer.defer("secret"), {"secret"}
     replay(queue)
     spans = {span.name.split()[0]: span for span in signals.spans}

@@ -10,8 +10,9 @@ import pytest
 from tests.support import boom, eventually, run_python
 from tripwatch import fallback
 from tripwatch.fallbacks import Defer, QueueError, Replayed, SQLiteQueue, deferred_id
+from tripwatch.fallbacks.queues import sqlite_file
 
-pytestmark = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
+pytestmark = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 def connect(address):
@@ -37,7 +38,7 @@ def test_a_file_of_format_1_still_opens(address, make_queue, make_breaker, wall)
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [("PRAGMA user_version = 2", "has format 2"), ("PRAGMA application_id = 0", "of its own")],
+    [("PRAGMA user_version = 3", "has format 3"), ("PRAGMA application_id = 0", "of its own")],
 )
 def test_a_newer_or_foreign_database_is_left_alone(address, queue, change, complaint):
     with connect(address) as database:
@@ -206,3 +207,102 @@ def test_gauges_reach_a_global_provider_that_is_set_later(address):
         print(signals.value("queue.depth"), signals.value("fallbacks"))
     """
     assert run_python(program, address).stdout.split() == ["3", "3"]
+
+
+def test_a_finished_call_that_a_full_disk_keeps_from_being_removed_runs_once(address):
+    program = """
+        import resource, sys
+        from tripwatch import CircuitBreaker, fallback
+        from tripwatch.fallbacks import Defer, QueueError, SQLiteQueue
+
+        queue, breaker, runs, errors = SQLiteQueue(sys.argv[1]), CircuitBreaker("b"), [], 0
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+        @fallback(Defer(queue))
+        @breaker
+        def pay(number):
+            runs.append(number)
+            if number == 1:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (1, usual[1]))
+
+        breaker.force_open(), pay(1), pay(2), breaker.reset()
+        for _ in range(10):
+            try:
+                queue.replay()
+            except QueueError:
+                errors += 1
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        queue.replay()
+        print(errors, runs, queue.depth().waiting)
+    """
+    assert run_python(program, address).stdout == "10 [1, 2] 0\n"
+
+
+@pytest.fixture
+def watch_connections(monkeypatch):
+    """Has a function called with each connection that a queue opens from now on."""
+
+    def watch(prepare, real=sqlite_file._open):
+        monkeypatch.setattr(sqlite_file, "_open", lambda *args: prepare(real(*args)))
+
+    return watch
+
+
+def test_resting_calls_add_nothing_to_the_work_of_a_look(
+    address, queue, make_mailer, watch_connections
+):
+    mailer, steps = make_mailer(queue, failure_on=KeyError), []
+    mailer.refuses = {"bad"}
+    mailer.defer("bad"), queue.replay()
+    watch_connections(lambda new: new.set_progress_handler(lambda: steps.append(1), 1) or new)
+
+    def work_of_a_look():
+        queue.close(), queue.depth(), steps.clear()
+        assert queue.replay() == Replayed()
+        return len(steps)
+
+    with_one = work_of_a_look()
+    with connect(address) as database:
+        columns = "state, function, stored_at, payload, not_before"
+        for _ in range(15):
+            database.execute(f"INSERT INTO calls ({columns}) SELECT {columns} FROM calls")
+    assert queue.depth().waiting > 20_000
+    assert 0 < work_of_a_look() <= with_one
+
+
+def test_no_process_can_commit_during_a_checkpoint(address, make_mailer, queue, watch_connections):
+    """That is the race of the WAL-reset bug, in SQLite before 3.51.3."""
+    could_write, connections = [], []
+
+    def on_statement(statement):
+        if "wal_checkpoint" in statement:
+            with closing(sqlite3.connect(address, 0, isolation_level=None)) as other:
+                try:
+                    could_write.append(bool(other.execute("BEGIN IMMEDIATE")))
+                except sqlite3.OperationalError:
+                    could_write.append(False)
+
+    watch_connections(
+        lambda new: connections.append(new) or new.set_trace_callback(on_statement) or new
+    )
+    mailer, log = make_mailer(queue), Path(f"{address}-wal")
+    mailer.defer(*range(250))
+    size = log.stat().st_size
+    mailer.defer(*range(400))
+    assert could_write == [False] * 4
+    assert connections[0].execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
+    assert log.stat().st_size < 1.5 * size
+
+
+def test_a_call_can_be_deferred_while_the_interpreter_exits(address, queue):
+    program = """
+        import atexit, sys
+        from tripwatch import CircuitBreaker, fallback
+        from tripwatch.fallbacks import Defer, SQLiteQueue
+
+        (breaker := CircuitBreaker("b")).force_open()
+        send = fallback(Defer(SQLiteQueue(sys.argv[1])))(breaker(len))
+        send("early"), atexit.register(send, "late")
+    """
+    run_python(program, address)
+    assert queue.depth().waiting == 2

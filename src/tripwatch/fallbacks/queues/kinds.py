@@ -11,7 +11,13 @@ from tripwatch.fallbacks.queues.storage import QueueError
 
 
 class SQLiteQueue(Queue):
-    """Keeps calls in a file on this machine. `name`, by default the file's, labels its signals."""
+    """Keeps deferred calls in a file that the processes of one machine can share.
+
+    Args:
+        path: The file. It is made if it is missing, readable by its owner only.
+        name: Labels the queue's signals. By default, the file's name without its suffix.
+        options: Those of every `Queue`.
+    """
 
     def __init__(
         self,
@@ -24,7 +30,7 @@ class SQLiteQueue(Queue):
 
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError(f"path={path!r} would not outlive the process; give a file's path")
-        file, checked = Path(path).expanduser().resolve(), Options.check(options)
+        file, checked = Path(path).expanduser().resolve(), Options(options)
         name = checks.name(file.stem if name is None else name)
         storage = SQLiteStorage(file, checked.timeout)
         try:
@@ -39,17 +45,28 @@ class SQLiteQueue(Queue):
 
 
 class RabbitMQQueue(Queue):
-    """Keeps calls in the durable queues `name` and `name.set-aside`. It connects on first use."""
+    """Keeps deferred calls in RabbitMQ. It needs `tripwatch[rabbitmq]`, and connects on first use.
+
+    Args:
+        url: The broker's address, as in `amqp://user:password@host:5672/%2F`.
+        name: Labels the queue's signals, and begins the names of its queues in the broker.
+        options: Those of every `Queue`.
+    """
 
     def __init__(
         self, url: str, *, name: str = "tripwatch", **options: Unpack[QueueOptions]
     ) -> None:
         from tripwatch.fallbacks.queues.rabbitmq import RabbitMQStorage  # It needs an extra.
 
-        name, checked = checks.name(name), Options.check(options)
+        name, checked = checks.name(name), Options(options)
         if name.startswith("amq.") or len(name.encode()) > checks.MAX_TEXT:
             raise ValueError(
                 f"name={name!r} is not allowed by RabbitMQ; give at most {checks.MAX_TEXT} bytes "
                 "that do not begin with 'amq.'"
             )
-        super().__init__(name, RabbitMQStorage(url, name, checked.timeout), checked)
+        self._broker = RabbitMQStorage(url, name, checked.timeout)
+        super().__init__(name, self._broker, checked)
+
+    def exists(self) -> bool:
+        """Whether the broker has this queue. Any other use makes the queue if it is missing."""
+        return self._executor.run(lambda: self._broker.reader.count(self.name)) is not None

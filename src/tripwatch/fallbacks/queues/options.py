@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self, TypedDict
+from typing import TypedDict
 
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
@@ -18,26 +17,17 @@ class QueueOptions(TypedDict, total=False):
     clock: Callable[[], float]
 
 
-@dataclass(frozen=True, slots=True)
 class Options:
-    max_size: int
-    max_age: float
-    max_failures: int
-    retry_wait: float
-    timeout: float
-    clock: Callable[[], float]
+    """`QueueOptions`, checked and with their defaults."""
 
-    @classmethod
-    def check(cls, given: QueueOptions) -> Self:
+    def __init__(self, given: QueueOptions) -> None:
         known = QueueOptions.__annotations__
         if unknown := sorted(given.keys() - known.keys()):
             raise TypeError(f"a queue has no option {unknown[0]!r}; it has {', '.join(known)}")
-        checks.function("clock", clock := given.get("clock", time.time))
-        return cls(
-            checks.count("max_size", given.get("max_size", 1_000_000)),
-            checks.seconds("max_age", given.get("max_age", 86_400), endless=True),
-            checks.count("max_failures", given.get("max_failures", 5)),
-            checks.seconds("retry_wait", given.get("retry_wait", 10)),
-            checks.seconds("timeout", given.get("timeout", 10)),
-            clock,
-        )
+        self.max_size = checks.count("max_size", given.get("max_size", 1_000_000))
+        self.max_age = checks.seconds("max_age", given.get("max_age", 86_400), endless=True)
+        self.max_failures = checks.count("max_failures", given.get("max_failures", 5))
+        self.retry_wait = checks.seconds("retry_wait", given.get("retry_wait", 10))
+        self.timeout = checks.seconds("timeout", given.get("timeout", 10))
+        self.clock = given.get("clock", time.time)
+        checks.function("clock", self.clock)

@@ -1,58 +1,75 @@
 """The public face of a queue."""
 
 import weakref
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Self
+from typing import NoReturn, Self
 
+from tripwatch.breaker.guarded import GuardedFunction
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
+from tripwatch.fallbacks import names
 from tripwatch.fallbacks.handler import finish
-from tripwatch.fallbacks.names import SET_ASIDE, WAITING
-from tripwatch.fallbacks.queues.clerk import Clerk
-from tripwatch.fallbacks.queues.gauges import Gauges
+from tripwatch.fallbacks.queues.executor import Executor
+from tripwatch.fallbacks.queues.history import History
 from tripwatch.fallbacks.queues.options import Options
 from tripwatch.fallbacks.queues.pacer import DEFAULT_RATE, Pacer
 from tripwatch.fallbacks.queues.record import DeferredCall
 from tripwatch.fallbacks.queues.replay import Replayed, Replayer
-from tripwatch.fallbacks.queues.storage import Cursor, Depth, QueueFullError, Storage, entry_for
+from tripwatch.fallbacks.queues.storage import Cursor, Depth, QueueError, QueueFullError, Storage
 from tripwatch.fallbacks.queues.worker import Worker
-from tripwatch.fallbacks.target import Target
+from tripwatch.telemetry.emitter import Emitter
+from tripwatch.telemetry.instruments import Instrument, Points
+
+# A queue that is out of reach must not use up the time that a collection of metrics has.
+GAUGE_TIMEOUT = 1.0
 
 
 class Queue:
-    """Holds deferred calls until they are replayed. Threads, tasks and processes can share it."""
+    """Holds deferred calls until they are replayed. Threads, tasks and processes can share it.
+
+    Make a `SQLiteQueue` or a `RabbitMQQueue`. Both take these options:
+
+    Args:
+        max_size: The most calls to hold, waiting and set aside together (1,000,000).
+        max_age: Seconds after which a waiting call is set aside (one day).
+        max_failures: A call that fails this often, outages apart, is set aside (5).
+        retry_wait: Seconds that such a call rests, doubled at each further failure (10).
+        timeout: Seconds to wait for the file or the broker (10).
+        clock: The source of ages, which must outlast the process (`time.time`).
+    """
 
     def __init__(self, name: str, storage: Storage, options: Options) -> None:
         self.name, self._storage, self._options, self._now = name, storage, options, options.clock
-        self._clerk = Clerk(name, storage, options.timeout)
-        self._replayer = Replayer(name, storage, self._clerk, options)
-        self._gauges: Gauges | None = None
-        weakref.finalize(self, self._clerk.stop).atexit = False
+        self._executor = Executor(name, storage, options.timeout)
+        self._replayer = Replayer(name, storage, self._executor, options)
+        self._emitter: Emitter | None = None
+        weakref.finalize(self, self._executor.stop).atexit = False
 
-    def _register(self, name: str, target: Target) -> None:
-        if self._replayer.functions.setdefault(name, target).fn != target.fn:
+    def _register(self, name: str, function: GuardedFunction) -> None:
+        history = History(function, self._options.retry_wait, self._now())
+        if self._replayer.histories.setdefault(name, history).function.fn != function.fn:
             raise ValueError(
                 f"queue {self.name!r} already has another function called {name!r}; give each "
                 "Defer a `name` of its own"
             )
-        config = target.engine.emitter.config if target.engine else None
-        if self._gauges is None and config is not None:
-            self._gauges = Gauges(self.name, weakref.WeakMethod(self._measure), config)
+        if self._emitter is None and (config := function.emitter().config) is not None:
+            self._emitter = Emitter(config, {names.QUEUE_NAME: self.name})
+            self._emitter.observe(self, _GAUGES)
 
     async def _put(self, call: DeferredCall, on_loop: bool) -> None:
-        entry, limit = entry_for(call), self._options.max_size
-        if not await self._clerk.ask(partial(self._storage.put, entry, limit), on_loop):
+        limit = self._options.max_size
+        if not await self._executor.arun(partial(self._storage.put, call, limit), on_loop=on_loop):
             raise QueueFullError(
                 f"queue {self.name!r} is full (max_size={limit}), so the call was not stored; "
                 "replay it, discard calls that are set aside, or raise max_size"
             )
 
     def replay(self, limit: int | None = None, *, rate: float | None = DEFAULT_RATE) -> Replayed:
-        """Run the calls that their breakers let in now: at most `limit`, and `rate` a second."""
+        """Run the calls that can run now: at most `limit`, and `rate` a second (None for any)."""
         return finish(self._replayer.replay(_limit(limit), Pacer(rate, on_loop=False)))
 
     async def areplay(
@@ -62,58 +79,75 @@ class Queue:
         return await self._replayer.replay(_limit(limit), Pacer(rate, on_loop=True))
 
     def worker(self, *, rate: float | None = DEFAULT_RATE, interval: Duration = 1) -> Worker:
-        """Replays in the background. With nothing to run, it looks again after `interval`."""
+        """Replays `rate` calls a second in the background, and when idle looks every `interval`."""
         return Worker(self._replayer, rate, checks.seconds("interval", interval))
 
     def depth(self) -> Depth:
+        """How many calls are stored, and how long the oldest has waited."""
         return self._measure(self._options.timeout)
 
     def _measure(self, timeout: float) -> Depth:
-        waiting, set_aside, oldest = self._clerk.wait_for(self._storage.measure, timeout)
+        waiting, set_aside, oldest = self._executor.run(self._storage.measure, timeout)
         return Depth(waiting, set_aside, 0.0 if oldest is None else max(0.0, self._now() - oldest))
 
+    def _observe(self) -> list[Depth]:
+        """The depth for the gauges, or nothing while the queue is out of reach."""
+        try:
+            return [self._measure(GAUGE_TIMEOUT)]
+        except QueueError as fault:
+            self._replayer.emitter().fault("measuring a queue", fault)
+            return []
+
     def set_aside(self, limit: int | None = 100) -> list[DeferredCall]:
-        """The calls that were too old, kept failing or could not be read."""
-        with closing(self._walk_set_aside()) as walk:
+        """Up to `limit` of the calls that were too old, kept failing or could not be read."""
+        with closing(self._walk_set_aside(None)) as walk:
             return [call for _, call in islice(walk, _limit(limit))]
 
     def retry(self, *ids: str) -> int:
         """Make these set-aside calls wait again as if they were new. Gives how many it found."""
-        return self._retry(_ids(ids))
+        return self._change(self._retry, _ids(ids))
 
     def retry_all(self) -> int:
-        return self._retry(None)
-
-    def _retry(self, ids: Collection[str] | None) -> int:
-        found = 0
-        for cursor, call in self._walk_set_aside(ids):
-            fresh = replace(call, stored_at=self._now(), failures=0, not_before=0.0, reason="")
-            self._clerk.wait_for(partial(cursor.move, WAITING, entry_for(fresh)))
-            found += 1
-        return found
+        """`retry` every set-aside call."""
+        return self._change(self._retry, None)
 
     def discard(self, *ids: str) -> int:
         """Delete these set-aside calls for good. Gives how many it found."""
+        return self._change(lambda cursor, call: cursor.remove(), _ids(ids))
+
+    def discard_all(self) -> int:
+        """`discard` every set-aside call."""
+        return self._change(lambda cursor, call: cursor.remove(), None)
+
+    def _retry(self, cursor: Cursor, call: DeferredCall) -> None:
+        fresh = replace(call, stored_at=self._now(), failures=0, not_before=0.0, reason="")
+        if not cursor.move(names.WAITING, fresh):
+            raise QueueError(f"queue {self.name!r} accepts no calls now; look for a broker alarm")
+
+    def _change(
+        self, change: Callable[[Cursor, DeferredCall], None], ids: Collection[str] | None
+    ) -> int:
         found = 0
-        for cursor, _ in self._walk_set_aside(_ids(ids)):
-            self._clerk.wait_for(cursor.remove)
-            found += 1
+        with closing(self._walk_set_aside(ids)) as walk:
+            for cursor, call in walk:
+                self._executor.run(partial(change, cursor, call))
+                found += 1
         return found
 
     def _walk_set_aside(
-        self, ids: Collection[str] | None = None
+        self, ids: Collection[str] | None
     ) -> Generator[tuple[Cursor, DeferredCall], None, None]:
-        cursor = self._storage.cursor(SET_ASIDE)
+        cursor = self._storage.cursor()
         try:
-            while call := self._clerk.wait_for(partial(cursor.next, ())):
+            while call := self._executor.run(cursor.next_set_aside):
                 if ids is None or call.id in ids:
                     yield cursor, call
         finally:
-            finish(self._clerk.release(cursor, on_loop=False))
+            finish(self._executor.close_cursor(cursor, on_loop=False))
 
     def close(self) -> None:
-        """Let go of the connection and its thread. A later use makes new ones."""
-        self._clerk.stop()
+        """Close the connection and end its thread. A later use makes new ones."""
+        self._executor.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -121,8 +155,32 @@ class Queue:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"queue {self.name!r} cannot be pickled or copied, nor can a function that defers to "
+            "it; define both in a module that the other process imports"
+        )
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
+
+
+def _depth_points(queue: Queue) -> Points:
+    for depth in queue._observe():
+        yield ((names.QUEUE_STATE, names.WAITING),), depth.waiting
+        yield ((names.QUEUE_STATE, names.SET_ASIDE),), depth.set_aside
+
+
+def _age_points(queue: Queue) -> Points:
+    return [((), depth.age) for depth in queue._observe()]
+
+
+_GAUGES = (
+    Instrument(
+        names.QUEUE_DEPTH, "gauge", "{call}", "Deferred calls, by state", _depth_points, max
+    ),
+    Instrument(names.QUEUE_AGE, "gauge", "s", "The oldest waiting call's age", _age_points, max),
+)
 
 
 def _limit(limit: int | None) -> int | None:

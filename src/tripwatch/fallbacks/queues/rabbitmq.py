@@ -1,188 +1,241 @@
-"""Keeping calls in two durable RabbitMQ queues: one for those waiting, one for those set aside."""
+"""Keeping calls in RabbitMQ, in queues for those that are new, have failed and are set aside.
+
+A message can be read only by fetching it from the front. So a cursor holds the messages that it
+passes over, and the broker puts them back when the cursor's channel closes.
+"""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
-from queue import Empty, SimpleQueue
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from tripwatch._extras import needs_extra
 from tripwatch._fork import reset_after_fork
-from tripwatch.fallbacks.names import SET_ASIDE, WAITING
-from tripwatch.fallbacks.queues.record import DeferredCall, decode
-from tripwatch.fallbacks.queues.storage import Entry, QueueError
+from tripwatch.fallbacks.names import SET_ASIDE
+from tripwatch.fallbacks.queues.amqp import (
+    CLASSIC,
+    ERRORS,
+    QUORUM,
+    BlockedError,
+    Channel,
+    Connection,
+)
+from tripwatch.fallbacks.queues.record import DeferredCall, decode, encode
+from tripwatch.fallbacks.queues.storage import QueueError
 
-with needs_extra("rabbitmq"):
-    import pika
-    from pika.adapters.utils.connection_workflow import AMQPConnectorException
-    from pika.exceptions import AMQPError
-
-# A message can be passed over only by fetching it, so a replay looks no further than this.
 LOOK_AHEAD = 1000
+# The broker closes a channel that holds a message past `consumer_timeout`, 30 minutes by default.
+LONGEST_HOLD = 30.0
+# Each fetch adds to a quorum queue's log, so useless searches are held to about this rate.
+USELESS_FETCHES_A_SECOND = 10
+# A note of an attempt needs to outlast only this process, so it is not written to disk.
+_ATTEMPTS = CLASSIC | {"x-message-ttl": 7 * 86_400_000}
 
-_PROPERTIES = pika.BasicProperties("application/json", delivery_mode=pika.DeliveryMode.Persistent)
-# A quorum queue drops a message that has been looked at and put back too often.
-_ARGUMENTS = {"x-queue-type": "classic"}
 
-
-class Line:
-    """A channel on which each publication waits for the broker to confirm it."""
-
-    def __init__(self, connection: Any, queues: dict[str, str], timeout: float) -> None:
-        self._connection, self._queues, self._timeout = connection, queues, timeout
-        self._replies: SimpleQueue[object] = SimpleQueue()
-        self.channel = self._ask(connection.channel)
-        replies = self._replies
-        self.channel.add_on_return_callback(lambda _, method, *message: replies.put(method))
-        self._ask(self.channel.confirm_delivery, lambda frame: replies.put(frame.method))
-
-    def _ask(self, request: Callable[..., Any], *args: object, **options: object) -> Any:
-        try:
-            return request(*args, **options, timeout=self._timeout)
-        except TimeoutError:
-            self._connection.abort(1)  # A late reply would be taken for the next request's.
-            raise
-
-    def declare(self, state: str) -> int:
-        """Make sure that the queue exists, and count the messages that nobody has fetched."""
-        queue = self._queues[state]
-        reply = self._ask(self.channel.queue_declare, queue, durable=True, arguments=_ARGUMENTS)
-        return int(reply.method.message_count)
-
-    def fetch(self, state: str) -> tuple[int, DeferredCall] | None:
-        method, _, payload = self._ask(self.channel.basic_get, self._queues[state])
-        return None if method is None else (method.delivery_tag, decode(payload))
-
-    def publish(self, state: str, entry: Entry) -> None:
-        queue = self._queues[state]
-        self.channel.basic_publish("", queue, entry.payload, _PROPERTIES, mandatory=True)
-        if not isinstance(self._ask(self._next_reply), pika.spec.Basic.Ack):
-            self.close()  # A returned message is acknowledged next, which would mislead.
-            raise QueueError(
-                f"RabbitMQ refused a call for queue {queue!r}, so it was not stored; look for a "
-                "length limit in the broker's policies"
-            )
-
-    def _next_reply(self, timeout: float) -> object:
-        deadline = time.monotonic() + timeout
-        while self.channel.is_open and time.monotonic() < deadline:
-            with suppress(Empty):
-                return self._replies.get(timeout=0.05)
-        raise TimeoutError("RabbitMQ did not confirm the call, which may or may not be stored")
-
-    def close(self) -> None:
-        if self.channel.is_open:
-            self._ask(self.channel.close)
+class Held(NamedTuple):
+    call: DeferredCall
+    tag: int
+    redelivered: bool
 
 
 class RabbitMQStorage:
-    errors: tuple[type[Exception], ...] = (AMQPError, AMQPConnectorException, OSError)
+    errors: tuple[type[Exception], ...] = ERRORS
 
     def __init__(self, url: str, name: str, timeout: float) -> None:
-        self._parameters, self._timeout = _parse(url), timeout
-        self._parameters.blocked_connection_timeout = timeout
-        self._queues = {WAITING: name, SET_ASIDE: f"{name}.set-aside"}
+        self._url, self._timeout = url, timeout
+        self.new, self.failed = name, f"{name}.failed"
+        self.set_aside, self.attempts = f"{name}.set-aside", f"{name}.attempts"
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        """The parent's connection is left alone."""
-        self._connection: Any = None
-        self._line: Line | None = None
+        """The parent's connections are left alone."""
+        # During a disk or memory alarm, the broker stops reading any connection that publishes.
+        self.reader = Connection(self._url, self._timeout)
+        self.writer = Connection(self._url, self._timeout)
         self.cursors: WeakSet[RabbitMQCursor] = WeakSet()
+        self.useless: dict[str, tuple[object, float]] = {}
+        """For each queue, a search that found nothing, and when it is worth making again."""
 
-    def open_line(self) -> Line:
-        if self._connection is None or not self._connection.is_open:
-            self._connection = pika.Connection(self._parameters, timeout=self._timeout)
-        return Line(self._connection, self._queues, self._timeout)
+    def _held(self, name: str) -> list[Held]:
+        return [message for cursor in self.cursors for message in cursor.held.get(name, ())]
 
-    def _own_line(self) -> Line:
-        if self._line is None or not self._line.channel.is_open:
-            self._line = self.open_line()
-        return self._line
+    def _count(self, *names: str) -> int:
+        return sum(self.reader.declare(name) + len(self._held(name)) for name in names)
 
-    def _held(self, state: str) -> list[float]:
-        return [at for each in self.cursors if each.state == state for at in each.held.values()]
-
-    def _count(self, state: str) -> int:
-        return self._own_line().declare(state) + len(self._held(state))
-
-    def put(self, entry: Entry, max_size: int) -> bool:
-        if self._count(WAITING) + self._count(SET_ASIDE) >= max_size:
+    def put(self, call: DeferredCall, max_size: int) -> bool:
+        if self._count(self.new, self.failed, self.set_aside) >= max_size:
             return False
-        self._own_line().publish(WAITING, entry)
+        self.writer.channel.publish(self.new, encode(call))
         return True
 
     def measure(self) -> tuple[int, int, float | None]:
-        waiting, set_aside = self._count(WAITING), self._count(SET_ASIDE)
-        line, times = self._own_line(), self._held(WAITING)
-        if waiting and not times and (first := line.fetch(WAITING)):
-            line.channel.basic_reject(first[0], requeue=True)  # It keeps its place.
-            line.declare(WAITING)  # Answered only once it is back there.
-            times.append(first[1].stored_at)
+        waiting, set_aside = self._count(self.new, self.failed), self._count(self.set_aside)
+        cursor = self.cursor()
+        try:
+            for name in (self.new, self.failed) if waiting else ():
+                if not self._held(name):
+                    cursor.fetch(name)
+            times = [each.call.stored_at for each in self._held(self.new) + self._held(self.failed)]
+        finally:
+            cursor.close()
         return waiting, set_aside, min(filter(None, times), default=None)
 
-    def cursor(self, state: str) -> "RabbitMQCursor":
-        return RabbitMQCursor(self, state)
+    def cursor(self) -> "RabbitMQCursor":
+        return RabbitMQCursor(self)
 
     def close(self) -> None:
-        if self._connection is not None:
-            self._connection.abort(self._timeout)
+        self.reader.close()
+        self.writer.close()
 
 
 class RabbitMQCursor:
-    """Has a channel of its own. When that closes, the broker puts back what it had fetched."""
+    def __init__(self, storage: RabbitMQStorage) -> None:
+        self._storage = storage
+        self._channel: Channel | None = None
+        self._opened = 0.0
+        self.held: dict[str, list[Held]] = {}
+        self._empty: set[str] = set()
+        self._selected: tuple[str, Held]
+        self._unmoved: set[str] = set()
+        """The ids of calls that could not be moved. They are not selected again."""
+        self._earlier_notes: list[int] = []
+        self._own_notes: list[int] = []
+        self._has_begun = False
 
-    def __init__(self, storage: RabbitMQStorage, state: str) -> None:
-        self._storage, self.state = storage, state
-        self._left: int | None = None
-        self._tag = 0
-        self.held: dict[int, float] = {}
-        """When each message that it has fetched and not yet settled was stored."""
-
-    def next(self, skipping: Collection[str]) -> DeferredCall | None:
-        if self._left is None:
-            self._line = self._storage.open_line()
+    def _open(self, name: str, arguments: dict[str, Any] = QUORUM) -> Channel:
+        if self._channel is None:
+            self._channel, self._opened = self._storage.reader.open_channel(), time.monotonic()
             self._storage.cursors.add(self)
-            # Or a call that is moved to the back would come round again.
-            self._left = self._line.declare(self.state)
-        while self._left and (self.state == SET_ASIDE or len(self.held) < LOOK_AHEAD):
-            self._left -= 1
-            if (fetched := self._line.fetch(self.state)) is None:
+        if name not in self.held:
+            self._storage.reader.declare(name, arguments)
+            self.held[name] = []
+        return self._channel
+
+    def fetch(self, name: str) -> Held | None:
+        if name in self._empty or (message := self._open(name).get(name)) is None:
+            self._empty.add(name)
+            return None
+        self.held[name].append(Held(decode(message.body), message.tag, message.redelivered))
+        return self.held[name][-1]
+
+    def next_new(self, skipping: Collection[str]) -> DeferredCall | None:
+        return self._search(self._storage.new, skipping, None, oldest=True)
+
+    def next_due(self, skipping: Collection[str], now: float, oldest: bool) -> DeferredCall | None:
+        return self._search(self._storage.failed, skipping, now, oldest)
+
+    def next_set_aside(self) -> DeferredCall | None:
+        return self._select(self._storage.set_aside, self.fetch(self._storage.set_aside))
+
+    def _select(self, name: str, message: Held | None) -> DeferredCall | None:
+        if message is None:
+            return None
+        self._selected = name, message
+        return message.call
+
+    def _search(
+        self, name: str, skipping: Collection[str], now: float | None, oldest: bool
+    ) -> DeferredCall | None:
+        def is_resting(each: Held) -> bool:
+            return now is not None and each.call.not_before > now
+
+        def is_wanted(each: Held) -> bool:
+            call = each.call
+            return not (call.function in skipping or call.id in self._unmoved or is_resting(each))
+
+        self._ack(self._own_notes)
+        self._earlier_notes = []
+        if self._channel and (
+            not self._channel.is_open or time.monotonic() - self._opened > LONGEST_HOLD
+        ):
+            self.close()
+        oldest = oldest and self._has_begun  # Sorting is not worth its fetches if nothing can run.
+        held = self.held.get(name, [])
+        wanted, last = list(filter(is_wanted, held)), held[-1] if held else None
+        if not wanted and self._is_useless(name, skipping):
+            return None
+        while len(held) < LOOK_AHEAD and not (last and is_resting(last)):
+            # Calls that failed or were put back may be out of order, so all of them are fetched.
+            if wanted and last and not (oldest and (now is not None or last.redelivered)):
                 break
-            self._tag, call = fetched
-            self.held[self._tag] = call.stored_at
-            if call.function not in skipping:
-                return call
-        return None
+            if (last := self.fetch(name)) is None:
+                break
+            held = self.held[name]
+            if is_wanted(last):
+                wanted.append(last)
+        if not wanted and len(held) > USELESS_FETCHES_A_SECOND:
+            again = time.monotonic() + len(held) / USELESS_FETCHES_A_SECOND
+            self._storage.useless[name] = (set(skipping), len(held)), again
+        candidates = wanted if oldest else wanted[:1]
+        return self._select(name, min(candidates, key=lambda x: x.call.stored_at, default=None))
+
+    def _is_useless(self, name: str, skipping: Collection[str]) -> bool:
+        search, again = self._storage.useless.get(name, (None, 0.0))
+        if time.monotonic() >= again:
+            return False
+        count = self._storage.reader.declare(name) + len(self.held.get(name, ()))
+        return search == (set(skipping), min(count, LOOK_AHEAD))
+
+    def begin(self) -> int:
+        """Publish the call's id and hold that note. After a crash, the broker puts it back."""
+        storage, call_id = self._storage, self._selected[1].call.id.encode()
+        self._has_begun = True
+        # Replay goes on without the note if it must: emptying the queue can end a disk alarm.
+        with suppress(QueueError, *ERRORS):
+            channel = self._open(storage.attempts, _ATTEMPTS)
+            others: list[int] = []
+            storage.writer.channel.publish(storage.attempts, call_id, persistent=False)
+            while note := channel.get(storage.attempts):
+                if note.redelivered:
+                    (self._earlier_notes if note.body == call_id else others).append(note.tag)
+                elif note.body == call_id:
+                    self._own_notes.append(note.tag)
+                else:  # Another replayer published it just now, and will not find it to erase it.
+                    channel.ack(note.tag)
+                if not note.behind:
+                    break
+            for tag in others:
+                channel.put_back(tag)
+        return len(self._earlier_notes)
+
+    def _ack(self, tags: list[int]) -> None:
+        while tags and self._channel and self._channel.is_open:
+            self._channel.ack(tags.pop())
+        tags.clear()
 
     def remove(self) -> None:
-        self._line.channel.basic_ack(self._tag)
-        del self.held[self._tag]
+        name, message = self._selected
+        self.held[name].remove(message)
+        for tags in ([message.tag], self._earlier_notes, self._own_notes):
+            self._ack(tags)
 
-    def move(self, state: str, entry: Entry) -> None:
-        # The copy comes first: a crash in between leaves two, never none.
-        self._line.declare(state)
-        self._line.publish(state, entry)
-        self.remove()
+    def move(self, state: str, call: DeferredCall) -> bool:
+        storage = self._storage
+        waiting = storage.failed if call.not_before else storage.new
+        name = storage.set_aside if state == SET_ASIDE else waiting
+        storage.reader.declare(name)
+        # If the channel has closed, the broker has put the original back and wants no copy.
+        if self._channel and self._channel.is_open:
+            with suppress(BlockedError):
+                # The copy comes first: a crash in between leaves two, never none.
+                storage.writer.channel.publish(name, encode(call))
+                self._empty.discard(name)
+                self.remove()
+                return True
+        self._unmoved.add(call.id)
+        return False
 
     def close(self) -> None:
-        if self in self._storage.cursors:
-            self._storage.cursors.remove(self)
-            self._line.close()
-
-
-def _parse(url: str) -> Any:
-    with suppress(ValueError, TypeError, AttributeError, SyntaxError):
-        parts = urlsplit(url)
-        # An unescaped / or # in a password would make parts of it the address, which errors show.
-        is_whole = "@" in parts.netloc or "@" not in url
-        if parts.scheme in ("amqp", "amqps") and parts.hostname and is_whole:
-            return pika.URLParameters(url)
-    # Neither the URL nor the parser's error is shown, since they can hold the password.
-    raise ValueError(
-        "url is not an AMQP address; give one like amqp://user:password@host:5672/%2F, "
-        "with the password percent-encoded"
-    )
+        self._ack(self._own_notes)
+        channel, held = self._channel, self.held
+        self._channel, self.held, self._empty = None, {}, set()
+        if channel is None or not channel.is_open:
+            return
+        declare = self._storage.reader.declare
+        expected = {name: declare(name) + len(each) for name, each in held.items() if each}
+        channel.close()
+        # A quorum queue counts the messages again only a moment later. Wait, to keep depth exact.
+        deadline = time.monotonic() + 0.2
+        while time.monotonic() < deadline and any(declare(n) < c for n, c in expected.items()):
+            time.sleep(0.002)

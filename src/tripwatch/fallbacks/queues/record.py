@@ -15,20 +15,30 @@ MAX_DEPTH = 64
 
 @dataclass(frozen=True, slots=True)
 class DeferredCall:
+    """A stored call.
+
+    Attributes:
+        id: The id on its receipt.
+        function: The name that it is stored under.
+        args, kwargs: Its arguments.
+        stored_at: The Unix time when it was deferred, or last given to `retry`.
+        traceparent: The W3C trace context of its deferral, or "".
+        failures: How many failures count against it. Those of an outage do not.
+        not_before: The Unix time when it may run again, or 0 if it has never failed.
+        reason: Why it last failed, or was set aside.
+        unreadable: The stored bytes, if this release cannot read them. They are kept unchanged.
+    """
+
     id: str
     function: str
     args: list[Any] = field(repr=False)
     kwargs: dict[str, Any] = field(repr=False)
     stored_at: float
-    """The Unix time when it was deferred, or last given to `retry`."""
     traceparent: str = ""
     failures: int = 0
-    """How often it has failed while the circuit stayed closed."""
     not_before: float = 0.0
     reason: str = ""
-    """Why it last failed, or was set aside."""
     unreadable: bytes | None = field(default=None, repr=False)
-    """The stored bytes, if this release cannot read them. They are kept as they are."""
 
 
 _STORED = [each.name for each in fields(DeferredCall) if each.name != "unreadable"]

@@ -1,13 +1,14 @@
 """Running stored calls through their breakers.
 
 A call leaves the queue only after it has run, so a crash repeats it and never loses it.
-An outage is not the call's fault: it keeps its place, and nothing counts against it.
 """
 
 import asyncio
 import logging
 import math
-from collections import Counter
+import signal
+import threading
+from collections import Counter, deque
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,27 +18,21 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from tripwatch.breaker.classify import is_rejection
+from tripwatch.breaker.classify import is_rejection, recognise
+from tripwatch.breaker.guarded import as_replay, global_emitter
 from tripwatch.core import checks
-from tripwatch.core.states import State
 from tripwatch.fallbacks import names
-from tripwatch.fallbacks.attempt import FAILED_RESULT, Attempt
+from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.names import SET_ASIDE, WAITING
-from tripwatch.fallbacks.queues.clerk import Clerk
+from tripwatch.fallbacks.queues.executor import Executor
+from tripwatch.fallbacks.queues.history import LONGEST_STREAK, TRIES_IN_PLACE, History
 from tripwatch.fallbacks.queues.options import Options
 from tripwatch.fallbacks.queues.pacer import Pacer
 from tripwatch.fallbacks.queues.record import DeferredCall
-from tripwatch.fallbacks.queues.storage import Cursor, Storage, entry_for
-from tripwatch.fallbacks.signals import emitter_for
-from tripwatch.fallbacks.target import Target
+from tripwatch.fallbacks.queues.storage import Storage
 from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
-
-MAX_DOUBLINGS = 6
-# A bad call at the front would fail every probe, and keep the circuit of an idle service open.
-PROBES_IN_A_ROW = 3
-MAX_STEPPED_ASIDE = 100
 
 # What became of a call. With SET_ASIDE, these are the values of REPLAY_OUTCOME.
 DONE, FAILED, POSTPONED, REJECTED = "done", "failed", "postponed", "rejected"
@@ -46,178 +41,201 @@ _LEVELS = {SET_ASIDE: logging.WARNING, FAILED: logging.INFO, POSTPONED: logging.
 
 @dataclass(frozen=True, slots=True)
 class Replayed:
+    """How many calls a replay got `done`, how many `failed` and still wait, and `set_aside`."""
+
     done: int = 0
     failed: int = 0
-    """Calls that ran, failed and are still waiting."""
     set_aside: int = 0
 
 
 class Replayer:
-    def __init__(self, name: str, storage: Storage, clerk: Clerk, options: Options) -> None:
-        self.name, self.storage, self.clerk, self.options = name, storage, clerk, options
-        self.functions: dict[str, Target] = {}
-        self.failed_probes: dict[str, Counter[str]] = {}
-        """For each function, how many of this outage's probes each of its calls has failed."""
-        self._strangers: set[str] = set()
+    """What one queue's replays share."""
+
+    def __init__(self, name: str, storage: Storage, executor: Executor, options: Options) -> None:
+        self.name, self.storage, self.executor, self.options = name, storage, executor, options
+        self.histories: dict[str, History] = {}
+        self.finished: deque[str] = deque(maxlen=1000)
+        """The ids of the latest calls to succeed. One whose removal failed must not run again."""
+        self._unknown_functions: set[str] = set()
 
     def emitter(self, function: str = "") -> Emitter:
-        target = self.functions.get(function) or next(iter(self.functions.copy().values()), None)
-        return emitter_for(target.engine if target else None)
+        history = self.histories.get(function) or next(iter(self.histories.copy().values()), None)
+        return history.function.emitter() if history else global_emitter()
 
     def check_runnable(self, on_loop: bool) -> None:
-        for name, target in self.functions.copy().items():
-            if target.is_async and not on_loop:
+        for name, history in self.histories.copy().items():
+            if history.function.is_async and not on_loop:
                 raise TypeError(
                     f"{name} is async and needs an event loop; use `await queue.areplay()` or "
                     "`async with queue.worker()`"
                 )
 
-    def report_stranger(self, function: str) -> None:
-        if function not in self._strangers and len(self._strangers) < 100:
-            self._strangers.add(function)
+    def report_unknown(self, function: str) -> None:
+        if function not in self._unknown_functions and len(self._unknown_functions) < 100:
+            self._unknown_functions.add(function)
             reason = "no such function is registered here; its calls stay in the queue"
             self.warn({FUNCTION: checks.printable(function), REASON: reason})
 
     def warn(self, fields: dict[str, Any]) -> None:
-        self.emitter().log(
-            logging.WARNING, names.REPLAY_EVENT, {names.QUEUE_NAME: self.name} | fields
-        )
+        fields = {names.QUEUE_NAME: self.name} | fields
+        self.emitter().log(logging.WARNING, names.REPLAY_EVENT, fields)
 
     async def replay(self, limit: int | None, pacer: Pacer) -> Replayed:
         self.check_runnable(pacer.on_loop)
-        run = _Run(self, math.inf if limit is None else limit, pacer)
-        while await run.sweep():
-            pass
-        seen = run.outcomes
-        return Replayed(seen[DONE], seen[FAILED] + seen[POSTPONED], seen[SET_ASIDE])
+        return await _Replay(self, pacer).run(math.inf if limit is None else limit)
 
 
-class _Run:
-    """One call of `replay`."""
+class _Replay:
+    """One replay, which ends when no call can run now."""
 
-    def __init__(self, replayer: Replayer, limit: float, pacer: Pacer) -> None:
-        self._replayer, self._left, self._pacer = replayer, limit, pacer
-        self._options = replayer.options
-        self._ask = partial(replayer.clerk.ask, on_loop=pacer.on_loop)
+    def __init__(self, replayer: Replayer, pacer: Pacer) -> None:
+        self._replayer, self._pacer, self._options = replayer, pacer, replayer.options
+        self._histories, self._cursor = replayer.histories.copy(), replayer.storage.cursor()
+        self._io = partial(replayer.executor.arun, on_loop=pacer.on_loop)
         self._blocked: set[str] = set()
-        """Functions whose calls must all wait, so that they stay in order."""
-        self.outcomes: Counter[str] = Counter()
+        """Functions whose calls must all wait for the next replay."""
+        self._failed_functions: set[str] = set()
+        self._failed_ids: set[str] = set()
+        self._outcomes: Counter[str] = Counter()
 
-    async def sweep(self) -> bool:
-        """Go through the queue from its front. True if it should start from there again."""
-        replayer = self._replayer
-        cursor = replayer.storage.cursor(WAITING)
-        stepped_aside: set[str] = set()
+    async def run(self, limit: float) -> Replayed:
         try:
-            while self._left and not self._pacer.stopped:
-                call = await self._ask(partial(cursor.next, tuple(self._blocked)))
-                if call is None:
-                    # No later call could take the probe, so the first has it again.
-                    return self._forget_probes(stepped_aside - self._blocked)
-                target = replayer.functions.get(call.function)
-                if reason := self._reason_to_set_aside(call):
-                    call = replace(call, reason=reason)
-                    await self._ask(partial(cursor.move, SET_ASIDE, entry_for(call)))
-                    self._report(call, self._fields(call), SET_ASIDE)
-                elif target is None:
-                    replayer.report_stranger(call.function)
-                    self._blocked.add(call.function)
-                elif _is_shut(target):
-                    self._blocked.add(call.function)
-                elif self._steps_aside(call):
-                    stepped_aside.add(call.function)
-                elif self._options.clock() >= call.not_before and await self._pacer.take_turn():
-                    await self._replay(cursor, call, target)
-                    recovered = _is_closed(target) and call.function not in self._blocked
-                    if recovered and self._forget_probes({call.function}) and stepped_aside:
-                        return True
-                if replayer.functions and self._blocked >= replayer.functions.keys():
+            while self._outcomes.total() < limit and not self._pacer.stopped:
+                if self._histories and self._blocked >= self._histories.keys():
                     break
+                failing = self._failing_functions()
+                if (call := await self._io(partial(self._select, failing))) is None:
+                    break
+                await self._consider(call, call.function in failing)
         finally:
-            await replayer.clerk.release(cursor, self._pacer.on_loop)
-        return False
+            await self._replayer.executor.close_cursor(self._cursor, on_loop=self._pacer.on_loop)
+        return Replayed(self._outcomes[DONE], len(self._failed_ids), self._outcomes[SET_ASIDE])
 
-    def _reason_to_set_aside(self, call: DeferredCall) -> str | None:
+    def _failing_functions(self) -> set[str]:
+        """Those whose calls are tried in turn, in search of one that works."""
+        now = self._options.clock()
+        for history in self._histories.values():
+            history.check(now)
+        return {
+            name
+            for name, history in self._histories.items()
+            if history.streak >= (1 if name in self._failed_functions else TRIES_IN_PLACE)
+        }
+
+    def _select(self, failing: set[str]) -> DeferredCall | None:
+        cursor, blocked, now = self._cursor, self._blocked, self._options.clock()
+        call = cursor.next_due(blocked | failing, now, oldest=True) or cursor.next_new(blocked)
+        if call is None and failing - blocked:
+            return cursor.next_due(blocked, now, oldest=False)
+        return call
+
+    async def _consider(self, call: DeferredCall, is_failing: bool) -> None:
+        history, now = self._histories.get(call.function), self._options.clock()
         if call.unreadable is not None:
-            return call.reason
-        if self._options.clock() - call.stored_at > self._options.max_age:
-            return f"too old: waited more than {self._options.max_age:g} s"
-        return None
-
-    def _steps_aside(self, call: DeferredCall) -> bool:
-        probes = self._replayer.failed_probes.get(call.function)
-        if probes is None or _is_closed(self._replayer.functions[call.function]):
-            return False
-        return probes[call.id] >= PROBES_IN_A_ROW
-
-    def _forget_probes(self, functions: set[str]) -> bool:
-        forgotten = [self._replayer.failed_probes.pop(each, None) for each in functions]
-        return any(forgotten)
-
-    async def _replay(self, cursor: Cursor, call: DeferredCall, target: Target) -> None:
-        fields = self._fields(call)
-        with self._replayer.emitter(call.function).span(names.REPLAY_EVENT, fields, _links(call)):
-            outcome, error_type = await self._run(call, target)
-            if error_type is not None:
-                fields[ERROR_TYPE] = error_type
-            if outcome == DONE:
-                await self._ask(cursor.remove)
-            elif outcome == FAILED:
-                call = self._after_failure(call, error_type)
-                if call.failures >= self._options.max_failures:
-                    outcome = SET_ASIDE
-                state = SET_ASIDE if outcome == SET_ASIDE else WAITING
-                await self._ask(partial(cursor.move, state, entry_for(call)))
+            await self._set_aside(call, call.reason)
+        elif call.id in self._replayer.finished:
+            await self._io(self._cursor.remove)
+        elif now - call.stored_at > self._options.max_age:
+            await self._set_aside(call, f"too old: waited more than {self._options.max_age:g} s")
+        elif history is None:
+            self._replayer.report_unknown(call.function)
+            self._blocked.add(call.function)
+        elif (
+            history.function.is_open()
+            or now < history.paused_until
+            or (is_failing and history.is_too_soon(call, now))
+        ):
+            self._blocked.add(call.function)
+        elif await self._pacer.take_turn():
+            crashes = await self._io(self._cursor.begin)
+            call = replace(call, failures=call.failures + crashes)
+            if crashes and call.failures >= self._options.max_failures:
+                await self._set_aside(call, _reason(call.failures, "its process ended"))
             else:
-                self._blocked.add(call.function)
-                if outcome == POSTPONED:
-                    self._count_probe(call)
-            self._report(call, fields, outcome)
+                await self._replay(call, history)
 
-    async def _run(self, call: DeferredCall, target: Target) -> tuple[str, str | None]:
-        # Copied, since a function may change its arguments and then fail.
-        args, kwargs = deepcopy((call.args, call.kwargs))
-        attempt = Attempt(target, tuple(args), kwargs)
+    async def _set_aside(self, call: DeferredCall, reason: str) -> None:
+        call = replace(call, reason=reason)
+        if await self._io(partial(self._cursor.move, SET_ASIDE, call)):
+            self._report(call, self._fields(call), SET_ASIDE)
+
+    async def _replay(self, call: DeferredCall, history: History) -> None:
+        fields = self._fields(call)
+        # The arguments are copied, since a function may change them and then fail.
+        attempt = Attempt(history.function, *deepcopy((tuple(call.args), call.kwargs)))
         attempt.id = call.id
-        error_type, in_outage = None, False
-        try:
-            with attempt:
-                if target.is_async:
-                    result = await target.fn(*args, **kwargs)
-                elif self._pacer.on_loop:
-                    result = await asyncio.to_thread(partial(target.fn, *args, **kwargs))
-                else:
-                    result = target.fn(*args, **kwargs)
-            attempt.refuse_lazy(result)
-        except (Exception, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and self._is_cancelled():
-                raise
-            error_type, in_outage = error_type_of(error), is_rejection(error)
-        if attempt.never_began:
-            return REJECTED, None
-        if error_type is None and attempt.trouble != FAILED_RESULT:
-            return DONE, None
-        outcome = POSTPONED if in_outage or not _is_closed(target) else FAILED
-        return outcome, error_type or "failed_result"
+        with history.function.emitter().span(names.REPLAY_EVENT, fields, _links(call)):
+            try:
+                is_good = await self._call(attempt)
+            except BaseException as error:
+                if _is_interruption(error, self._pacer.on_loop):
+                    raise
+                await self._settle(call, history, attempt, fields, False, error)
+                if not isinstance(error, Exception | asyncio.CancelledError) and _may_be_signal():
+                    raise
+            else:
+                await self._settle(call, history, attempt, fields, is_good, None)
 
-    def _is_cancelled(self) -> bool:
-        """A function that only awaited something cancelled must not end a worker."""
-        task = asyncio.current_task() if self._pacer.on_loop else None
-        return task is not None and task.cancelling() > 0
+    async def _call(self, attempt: Attempt) -> bool:
+        run = partial(attempt.function.fn, *attempt.args, **attempt.kwargs)
+        with attempt, as_replay():
+            if attempt.function.is_async:
+                result = await run()
+            else:
+                result = await asyncio.to_thread(run) if self._pacer.on_loop else run()
+        attempt.refuse_lazy(result)
+        return attempt.is_good(result)
 
-    def _after_failure(self, call: DeferredCall, error_type: str | None) -> DeferredCall:
-        wait = self._options.retry_wait * 2 ** min(call.failures, MAX_DOUBLINGS)
-        failures = call.failures + 1
-        reason = f"failed {failures} time{'s' * (failures > 1)}, last: {error_type}"
-        return replace(
-            call, failures=failures, not_before=self._options.clock() + wait, reason=reason
+    async def _settle(
+        self,
+        call: DeferredCall,
+        history: History,
+        attempt: Attempt,
+        fields: dict[str, Any],
+        is_good: bool,
+        error: BaseException | None,
+    ) -> None:
+        if is_good:
+            self._replayer.finished.append(call.id)
+            self._report(call, fields, DONE)
+            await self._io(self._cursor.remove)
+        elif attempt.was_rejected:
+            self._blocked.add(call.function)
+            self._report(call, fields, REJECTED)
+        else:
+            fields[ERROR_TYPE] = "failed_result" if error is None else error_type_of(error)
+            failures, now = self._count_failures(call, history, attempt, error)
+            outcome = FAILED if failures > call.failures else POSTPONED
+            call = replace(
+                call,
+                failures=failures,
+                not_before=now + history.rest(failures),
+                reason=_reason(failures, fields[ERROR_TYPE]),
+            )
+            is_last = outcome == FAILED and failures >= self._options.max_failures
+            moved = await self._io(
+                partial(self._cursor.move, SET_ASIDE if is_last else WAITING, call)
+            )
+            self._report(call, fields, SET_ASIDE if is_last and moved else outcome)
+
+    def _count_failures(
+        self, call: DeferredCall, history: History, attempt: Attempt, error: BaseException | None
+    ) -> tuple[int, float]:
+        """How many failures count against a call that has just failed, and the time."""
+        now = self._options.clock()
+        if error is not None and _is_calls_own(error, attempt):
+            return call.failures + 1, now
+        in_outage = (error is not None and is_rejection(error)) or not history.function.is_closed()
+        retry_after = (
+            known.retry_after if error is not None and (known := recognise(error)) else 0.0
         )
-
-    def _count_probe(self, call: DeferredCall) -> None:
-        probes = self._replayer.failed_probes.setdefault(call.function, Counter())
-        probes[call.id] += 1
-        if len(probes) > MAX_STEPPED_ASIDE:
-            self._forget_probes({call.function})
+        is_bad = not (in_outage or retry_after) and history.is_bad(call)
+        history.failed(now, retry_after)
+        self._failed_functions.add(call.function)
+        if in_outage or history.streak >= LONGEST_STREAK:
+            self._blocked.add(call.function)
+        # A bad call's first failure counts too, now that it is known not to have been an outage.
+        return max(call.failures + 1, 2) if is_bad else call.failures, now
 
     def _fields(self, call: DeferredCall) -> dict[str, Any]:
         return {
@@ -227,8 +245,11 @@ class _Run:
         }
 
     def _report(self, call: DeferredCall, fields: dict[str, Any], outcome: str) -> None:
-        self.outcomes[outcome] += 1
-        self._left -= 1
+        self._outcomes[outcome] += 1
+        if outcome in (FAILED, POSTPONED):
+            self._failed_ids.add(call.id)
+        elif outcome != REJECTED:
+            self._failed_ids.discard(call.id)
         fields[names.REPLAY_OUTCOME] = outcome
         if outcome == SET_ASIDE:
             fields[REASON] = call.reason
@@ -236,16 +257,31 @@ class _Run:
         self._replayer.emitter(call.function).log(level, names.REPLAY_EVENT, fields)
 
 
-def _is_closed(target: Target) -> bool:
-    return all(breaker.state is State.CLOSED for breaker in target.breakers)
+def _reason(failures: int, last: str) -> str:
+    how = f"{failures} time{'s' * (failures > 1)}" if failures else "in an outage"
+    return f"failed {how}, last: {last}"
 
 
-def _is_shut(target: Target) -> bool:
-    """Asked first, so that a worker's looking adds nothing to the count of rejections."""
-    return any(
-        breaker.state is State.OPEN and not breaker._engine.settings.shadow
-        for breaker in target.breakers
-    )
+def _is_calls_own(error: BaseException, attempt: Attempt) -> bool:
+    """Whether an error is no sign of an outage, so that no other call is needed to judge it."""
+    if not isinstance(error, Exception):
+        return True
+    return attempt.is_excused(error) or attempt.is_healthy_no(error)
+
+
+def _is_interruption(error: BaseException, on_loop: bool) -> bool:
+    """Whether the replay itself is being stopped, which is not the call's failure."""
+    if isinstance(
+        error, asyncio.CancelledError
+    ):  # The call may only have awaited a cancelled task.
+        return on_loop and (task := asyncio.current_task()) is not None and task.cancelling() > 0
+    return isinstance(error, KeyboardInterrupt | GeneratorExit)
+
+
+def _may_be_signal() -> bool:
+    """Whether an exit may have come from the program's signal handler, and so must go on."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and callable(signal.getsignal(signal.SIGTERM))
 
 
 def _links(call: DeferredCall) -> list[Link]:

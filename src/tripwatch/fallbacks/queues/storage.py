@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from tripwatch.fallbacks.queues.record import DeferredCall, encode
+from tripwatch.fallbacks.queues.record import DeferredCall
 
 
 class QueueError(Exception):
@@ -17,57 +17,56 @@ class QueueFullError(QueueError):
 
 @dataclass(frozen=True, slots=True)
 class Depth:
+    """How many calls are `waiting` and `set_aside`, and the oldest one's `age` in seconds."""
+
     waiting: int
     set_aside: int
     age: float
-    """Seconds that the oldest waiting call has waited, or 0."""
-
-
-class Entry(NamedTuple):
-    """A call as it is stored."""
-
-    payload: bytes
-    function: str
-    stored_at: float
-
-
-def entry_for(call: DeferredCall) -> Entry:
-    return Entry(encode(call), call.function, call.stored_at)
 
 
 class Cursor(Protocol):
-    """Walks over the calls in one state, oldest first.
+    """Selects one stored call at a time, and acts on that call.
 
-    A call stays where it is until it is removed or moved, whatever becomes of this process.
-    No other cursor is given a waiting call while this one may be running it.
+    A call stays stored until it is removed or moved, whatever happens to this process. No other
+    cursor can select a waiting call while this one may be running it.
     """
 
-    def next(self, skipping: Collection[str]) -> DeferredCall | None:
-        """The next call of any function but those named."""
+    def next_new(self, skipping: Collection[str]) -> DeferredCall | None:
+        """The oldest call that has never failed, of any function but those in `skipping`."""
 
-    def remove(self) -> None:
-        """Remove the call that `next` gave last."""
+    def next_due(self, skipping: Collection[str], now: float, oldest: bool) -> DeferredCall | None:
+        """A call that has failed and has rested: the `oldest`, or the one that is due longest."""
 
-    def move(self, state: str, entry: Entry) -> None:
-        """Put `entry` in the place of the call that `next` gave last."""
+    def next_set_aside(self) -> DeferredCall | None: ...
+
+    def begin(self) -> int:
+        """Record an attempt, and return how many earlier ones ended with their process.
+
+        Any later use of this cursor erases the record of this attempt.
+        """
+
+    def remove(self) -> None: ...
+
+    def move(self, state: str, call: DeferredCall) -> bool:
+        """Store `call` in place of the selected one. False if a broker accepts no writes now."""
 
     def close(self) -> None: ...
 
 
 class Storage(Protocol):
-    """Used from one thread."""
+    """A file or a broker. It is used from one thread, as are its cursors."""
 
     errors: tuple[type[Exception], ...]
-    """What its library raises when it is out of order."""
+    """What its library raises when the file or the broker cannot be used."""
 
-    def put(self, entry: Entry, max_size: int) -> bool:
+    def put(self, call: DeferredCall, max_size: int) -> bool:
         """Store the call durably, unless that many are stored already."""
 
     def measure(self) -> tuple[int, int, float | None]:
         """How many calls wait, how many are set aside, and when the oldest to wait was stored."""
 
-    def cursor(self, state: str) -> Cursor:
+    def cursor(self) -> Cursor:
         """Does no I/O, and may be called from any thread."""
 
     def close(self) -> None:
-        """Let go of connections. A later use makes new ones."""
+        """Close the connections. A later use makes new ones."""

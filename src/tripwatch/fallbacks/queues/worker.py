@@ -11,15 +11,15 @@ from tripwatch.fallbacks.queues.replay import Replayer
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, REASON
 
-# After this many calls it starts from the front again, where some may have become ready.
+# After this many calls the worker starts again, since a circuit may have closed meanwhile.
 BATCH = 500
 TROUBLE = "the worker cannot replay, and will keep trying; `queue.replay()` raises the error"
 
 
 class Worker:
-    """Runs on a thread under `with` or after `start`, and as a task under `async with`.
+    """Replays a queue in the background. `queue.worker()` makes one.
 
-    Stopping waits for the call in progress.
+    It runs on a thread under `with` or after `start`, and as a task under `async with`.
     """
 
     def __init__(self, replayer: Replayer, rate: float | None, interval: float) -> None:
@@ -50,6 +50,7 @@ class Worker:
             await pacer.rest(self._interval)
 
     def start(self) -> Self:
+        """Start replaying on a thread. In a program that forks, call this after the fork."""
         work = self._work(self._prepare(on_loop=False))
         name = f"tripwatch-replay-{self._replayer.name}"
         self._running = threading.Thread(target=finish, args=(work,), name=name, daemon=True)
@@ -57,6 +58,7 @@ class Worker:
         return self
 
     def stop(self) -> None:
+        """Stop replaying, and wait for the call in progress."""
         self._pacer.stop()
         if isinstance(self._running, threading.Thread):
             self._running.join()
@@ -69,7 +71,7 @@ class Worker:
         self.stop()
 
     async def __aenter__(self) -> Self:
-        # In an empty context: replayed calls are no part of whatever started the worker.
+        # The context is empty, since replayed calls are no part of the request that is starting it.
         work = self._work(self._prepare(on_loop=True))
         self._running = asyncio.create_task(work, context=Context())
         return self

@@ -1,0 +1,63 @@
+"""Telling a bad stored call from an outage, by whether other calls succeed."""
+
+import math
+
+from tripwatch.breaker.guarded import GuardedFunction
+from tripwatch.fallbacks.queues.record import DeferredCall
+
+# The oldest call is tried this many times in a row, so that a short outage changes no order.
+TRIES_IN_PLACE = 3
+# After this many failures in a row, each replay gives up on the function at its first failure.
+LONGEST_STREAK = 32
+MAX_DOUBLINGS = 6
+LONGEST_RETRY_AFTER = 600.0
+
+
+class History:
+    """What replay has lately seen of one function and its breaker. It is kept in memory only."""
+
+    def __init__(self, function: GuardedFunction, retry_wait: float, now: float) -> None:
+        self.function, self._retry_wait = function, retry_wait
+        self.streak = 0
+        """How many replayed calls have failed since any call, live or replayed, last succeeded."""
+        self.paused_until = -math.inf
+        """The end of the wait that the dependency last asked for, as with `Retry-After`."""
+        self._successes, self._was_closed = function.count_successes(), True
+        self._checked_at, self._succeeded_after = now, -math.inf
+
+    def check(self, now: float) -> None:
+        """Take note of the calls that have succeeded since the last check."""
+        successes, is_closed = self.function.count_successes(), self.function.is_closed()
+        if successes > self._successes:
+            self.streak, self._succeeded_after = 0, self._checked_at
+        elif is_closed and not self._was_closed:  # An operator or the fleet closed it.
+            self.streak = 0
+        self._successes, self._was_closed, self._checked_at = successes, is_closed, now
+
+    def failed(self, now: float, retry_after: float) -> None:
+        """Successes meanwhile are not noted: they may be parts of the call that failed."""
+        self.streak += 1
+        self.paused_until = now + min(retry_after, LONGEST_RETRY_AFTER)
+        self._successes, self._checked_at = self.function.count_successes(), now
+
+    def is_bad(self, call: DeferredCall) -> bool:
+        """Whether a call that has just failed again did so while other calls work.
+
+        One outage cannot give a failure, a success and a failure. A rate limit can, so the first
+        time the success must also be the last thing that happened.
+        """
+        return (
+            call.not_before > 0
+            and self._succeeded_after + self.rest(call.failures) >= call.not_before
+            and (self.streak == 0 or call.failures > 0)
+        )
+
+    def rest(self, failures: int) -> float:
+        """How long a call waits after it fails, given the failures that count against it."""
+        return self._retry_wait * 2.0 ** min(failures - 1, MAX_DOUBLINGS) if failures else 0.0
+
+    def is_too_soon(self, call: DeferredCall, now: float) -> bool:
+        """Whether to leave a failed call alone for now. Each failure in a row slows the pace."""
+        failed_at = call.not_before - self.rest(call.failures)
+        pause = min(self.streak, 2**MAX_DOUBLINGS) * self._retry_wait / 10
+        return call.not_before > 0 and now - failed_at < pause

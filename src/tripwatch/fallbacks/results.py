@@ -1,0 +1,45 @@
+"""What can be told from a function's result without using it up."""
+
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import lru_cache
+from io import IOBase
+from typing import Any
+
+from tripwatch.breaker.guarded import Function
+from tripwatch.breaker.statuses import is_http_failure
+
+# What `client.stream(...)` returns. The classes have no public name.
+_MAKERS: tuple[Function, ...] = (contextmanager, asynccontextmanager)
+_UNENTERED = tuple(type(make(list)()) for make in _MAKERS)
+
+
+@lru_cache(maxsize=512)
+def is_pending(kind: type) -> bool:
+    """Whether such a value stands for a call that has yet to end, as a future does.
+
+    Having `__await__` is not enough: some ORMs give it to every row.
+    """
+    return issubclass(kind, (Coroutine, *_UNENTERED)) or hasattr(kind, "add_done_callback")
+
+
+@lru_cache(maxsize=512)
+def is_lazy(kind: type) -> bool:
+    is_stream = issubclass(kind, Iterator | AsyncIterator) and not issubclass(kind, IOBase)
+    return is_stream or is_pending(kind)
+
+
+def status_of(result: Any) -> int:
+    """The status of an HTTP response, or 0 for any other value."""
+    with suppress(Exception):  # Any attribute of a proxy may raise.
+        status = getattr(result, "status_code", None)
+        # Many records have a `status` that has nothing to do with HTTP.
+        if status is None and (hasattr(result, "headers") or hasattr(result, "body")):
+            status = result.status
+        if isinstance(status, int) and 100 <= status < 600:
+            return status
+    return 0
+
+
+def is_failed_response(result: object) -> bool:
+    return is_http_failure(status_of(result))
