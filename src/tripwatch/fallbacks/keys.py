@@ -9,37 +9,41 @@ from typing import Any
 
 from tripwatch.fallbacks.results import is_lazy
 
+MAX_DEPTH = 64
+
 _PLAIN = frozenset({str, int, bool, bytes, type(None)})
 # Equal values of these can still differ: 0.0 and -0.0, or one instant in two time zones.
 _COMPARED_BY_REPR = (float, complex, Decimal, datetime, time)
 
 
-def key_for(value: Any) -> Hashable:
+def key_for(value: Any, depth: int = 0) -> Hashable:
     """A snapshot of the value, with the type of each part. Raises if there can be none."""
     kind: type = type(value)
     if kind in _PLAIN:
         return kind, value
+    if depth > MAX_DEPTH:  # With a high recursion limit, going on could crash the interpreter.
+        raise ValueError("the value holds itself, or is nested too deeply")
     if kind is tuple or kind is list:
-        return kind, *map(key_for, value)
+        return kind, *[key_for(part, depth + 1) for part in value]
     if kind is dict:
-        return kind, *map(key_for, value), *map(key_for, value.values())
+        return kind, *[key_for(part, depth + 1) for part in (*value, *value.values())]
     if kind is set or kind is frozenset:
-        return kind, frozenset(map(key_for, value))
+        return kind, frozenset([key_for(part, depth + 1) for part in value])
     if hasattr(kind, "SerializeToString"):  # A protobuf message.
         return kind, value.SerializeToString(deterministic=True)
     if is_lazy(kind):
         raise TypeError(f"a {kind.__name__} can be read only once")
     hash(value)
-    return kind, value, _hidden_from_equality(value)
+    return kind, value, key_for(_hidden_from_equality(value), depth + 1)
 
 
-def _hidden_from_equality(value: Any) -> Hashable:
+def _hidden_from_equality(value: Any) -> object:
     if isinstance(value, _COMPARED_BY_REPR):
         return repr(value)
     if isinstance(value, tuple):
-        return key_for(tuple(value))
+        return tuple(value)
     if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
-        return key_for([getattr(value, field.name) for field in dataclasses.fields(value)])
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
     return None
 
 
