@@ -1,6 +1,8 @@
 import threading
 
-from tests.support import eventually, run_python
+import pytest
+
+from tests.support import boom, eventually, run_python
 from tripwatch.grpc.timers import Timers
 
 
@@ -22,6 +24,16 @@ def test_timers_work_after_their_thread_has_ended():
         threads = []
         timers.start(0, lambda: threads.append(threading.current_thread()))  # noqa: B023
         eventually(lambda: threads and not threads[0].is_alive())  # noqa: B023
+
+
+def test_timers_work_after_a_thread_could_not_be_started(monkeypatch):
+    timers, fired = Timers(), threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", lambda _: boom(RuntimeError("no more threads")))
+        with pytest.raises(RuntimeError):
+            timers.start(0, int)
+    timers.start(0.01, fired.set)
+    assert fired.wait(20)
 
 
 def test_a_forked_child_has_timers_of_its_own():

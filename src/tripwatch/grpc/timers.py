@@ -10,40 +10,45 @@ from tripwatch.adapter import PerProcess
 
 
 class Timers:
+    """gevent may patch `threading` after this is made, as under `gunicorn --preload`.
+
+    So nothing waits while it holds the lock, and the event is made together with its thread.
+    """
+
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._due: dict[Callable[[], None], float] = {}
         self._wakes_at = math.inf  # It is infinite while there is no thread.
 
     def start(self, delay: float, action: Callable[[], None]) -> Callable[[], object]:
-        """Returns what stops the timer. That takes no lock, so a finaliser may call it."""
+        """Returns a function that stops the timer. It takes no lock, so a finaliser may call it."""
         due = time.monotonic() + delay
-        with self._changed:
-            if self._wakes_at == math.inf:
-                threading.Thread(target=self._serve, name="tripwatch-timers", daemon=True).start()
+        with self._lock:
             self._due[action] = due
-            if due < self._wakes_at:
-                self._wakes_at = due
-                self._changed.notify()
+            wakes_at, self._wakes_at = self._wakes_at, min(due, self._wakes_at)
+            if wakes_at == math.inf:
+                self._changed = threading.Event()
+        if wakes_at == math.inf:
+            try:
+                threading.Thread(target=self._serve, name="tripwatch-timers", daemon=True).start()
+            except RuntimeError:  # No thread could be started, so the next timer must try again.
+                self._wakes_at = math.inf
+                raise
+        elif due < wakes_at:
+            self._changed.set()
         return partial(self._due.pop, action, None)
 
     def _serve(self) -> None:
-        while self._fire_or_wait():
-            pass
-
-    def _fire_or_wait(self) -> bool:
-        with self._changed:
-            now = time.monotonic()
-            overdue = [action for action, due in self._due.copy().items() if due <= now]
-            if not overdue:
-                self._wakes_at = min(self._due.copy().values(), default=math.inf)
-                if self._wakes_at == math.inf:
-                    return False
-                self._changed.wait(min(self._wakes_at - now, threading.TIMEOUT_MAX))
-        for action in overdue:
-            if self._due.pop(action, None) is not None:
-                action()
-        return True
+        while True:
+            self._changed.clear()
+            for action, due in self._due.copy().items():
+                if due <= time.monotonic() and self._due.pop(action, None) is not None:
+                    action()
+            with self._lock:
+                self._wakes_at = wakes_at = min(self._due.copy().values(), default=math.inf)
+            if wakes_at == math.inf:
+                return
+            self._changed.wait(min(wakes_at - time.monotonic(), threading.TIMEOUT_MAX))
 
 
 _timers = PerProcess(Timers)
