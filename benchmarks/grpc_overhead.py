@@ -14,7 +14,7 @@ from benchmarks.table import print_table
 from benchmarks.timing import Batch, cpu_times, repeat
 from tripwatch import BreakerGroup, CircuitBreaker
 
-MUST_REACH, GOAL = 1.12, 1.03
+MUST_REACH, GOAL = 1.08, 1.03
 ROUNDS = 101  # Many short ones, since a round trip's cost drifts with the machine's load.
 
 
