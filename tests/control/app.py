@@ -8,13 +8,10 @@ if os.environ.get("APP_PATCHES_GEVENT"):
     gevent.monkey.patch_all()
 
 import tripwatch
+from tripwatch.fleet import RedisStore
 
 tripwatch.setup_telemetry("shop", prometheus_port=int(os.environ["APP_PORT"]), log_level="error")
-store = None
-if url := os.environ.get("APP_STORE"):
-    from tripwatch.fleet import RedisStore
-
-    store = RedisStore(url, namespace="shop")
+store = RedisStore(url, namespace="shop") if (url := os.environ.get("APP_STORE")) else None
 prices = tripwatch.CircuitBreaker("prices", store=store)
 _calls = os.open(os.environ["APP_CALLS"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 

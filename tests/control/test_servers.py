@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import signal
+from contextlib import ExitStack
 
 import pytest
 
 from tests.control.program import Scrape
 from tests.control.servers import Server
+from tests.grafana.receiver import receiving
 from tests.support import eventually
 
 
@@ -44,3 +47,31 @@ def test_celerys_recycled_workers_report_every_call(tmp_path):
         server.call(15)
         assert len({pid for pid, _ in server.calls()}) > 4
         eventually(lambda: Scrape(server.port).total("calls_total") == 15)
+
+
+@pytest.mark.parametrize("patches", ["", "before the fork"])
+def test_preloaded_gevent_workers_with_a_store_serve_share_and_exit(
+    patches, tmp_path, run, redis_server
+):
+    variables = {"APP_STORE": redis_server.url, "APP_PATCHES_GEVENT": patches}
+    fleet = "--redis", redis_server.url, "--namespace", "shop"
+    with ExitStack() as stack:
+        collector = stack.enter_context(receiving())
+        variables["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.url
+        server = stack.enter_context(Server("gunicorn -k gevent --preload", tmp_path, **variables))
+        server.call(20)
+        assert Scrape(server.port).total("calls_total") == 20
+        assert "in 4 processes" in run("open", "prices")
+        run("reset", "prices")
+        # A new connection is made after the patching, as the first may not have been.
+        redis_server.restart()
+        eventually(lambda: re.search('"closed": [45]', run("status", "--json", *fleet)))
+        run("open", "prices", *fleet)
+        eventually(lambda: Scrape(server.port).total("status", state="open") == 4)
+        server.call(20)
+        assert [outcome for _, outcome in server.calls()[20:]] == ["rejected"] * 20
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        assert "/v1/traces" in {post.path for post in collector.posts}
+        assert "Thread(tripwatch" not in server.log
+        assert "local commands cannot" not in server.log

@@ -236,6 +236,7 @@ def test_a_store_lives_as_long_as_its_breakers_and_then_leaves(fleet):
     del breaker
     eventually(lambda: gc.collect() >= 0 and set(threading.enumerate()) <= before)
     assert fleet.circuit() is None
+    eventually(lambda: not fleet.redis.client.pubsub_channels())
 
 
 def test_a_listener_that_exits_does_not_end_the_sharing(fleet):

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from tripwatch._exit import on_exit
 from tripwatch._fork import ForkSafeLock, on_fork
+from tripwatch._threads import start_thread
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.breaker.sharing import SharedCircuit, on_new_circuit
 from tripwatch.control import sockets
@@ -74,8 +76,8 @@ class Agent:
         for circuit in live_circuits():
             self._track(circuit)
         self._start()
-        on_fork(self._start)
-        on_exit(self._stop)
+        on_fork(self._start, after_in_parent=self._leave_the_event_loop)
+        on_exit(self.stop)
 
     # The socket
 
@@ -83,13 +85,15 @@ class Agent:
         self._children: list[int] = []
         self._calls_before_children: int | None = None
         self._reloading = threading.Lock()
-        self._is_stopped = False
+        self._has_forked = False
+        self._steps: list[Callable[[], None]] = []
+        """What the threads repeat. They end when this list is replaced."""
         try:
             self._join()
         except OSError as error:
             self._warn(error)
         else:
-            self.keep_doing(self._answer_one, "tripwatch-control")
+            self.keep_doing(self._answer_one)
 
     def _join(self) -> None:
         # In a forked child these are the parent's, which would seem to live on while they are open.
@@ -105,26 +109,32 @@ class Agent:
             )
         )
 
-    def _stop(self) -> None:
-        self._is_stopped = True
+    def stop(self) -> None:
+        self._steps = []
         if self.path is not None:
             with suppress(OSError):
                 self.path.unlink()
 
-    def keep_doing(self, step: Callable[[], None], thread_name: str) -> None:
+    def keep_doing(self, step: Callable[[], None]) -> None:
         """Repeat a step on a new thread until this process exits."""
+        self._steps.append(step)
+        start_thread(self._repeat, step, self._steps, native=self._has_forked)
 
-        def run(pid: int) -> None:
-            # Under gevent the thread is a greenlet, and a forked child would run it too.
-            while os.getpid() == pid and not self._is_stopped:
-                try:
-                    step()
-                except Exception as error:
-                    if os.getpid() == pid and not self._is_stopped:
-                        self._warn(error)
-                    time.sleep(1.0)
+    def _repeat(self, step: Callable[[], None], steps: list[Callable[[], None]]) -> None:
+        while self._steps is steps:
+            try:
+                step()
+            except Exception as error:
+                if self._steps is steps:
+                    self._warn(error)
+                time.sleep(1.0)
 
-        threading.Thread(target=run, args=[os.getpid()], name=thread_name, daemon=True).start()
+    def _leave_the_event_loop(self) -> None:
+        """gunicorn's master lets no greenlet run, so under gevent a parent needs real threads."""
+        if not self._has_forked and "gevent.monkey" in sys.modules:
+            steps, self._steps, self._has_forked = self._steps, [], True
+            for step in steps:
+                self.keep_doing(step)
 
     def _warn(self, error: Exception) -> None:
         if not self._has_warned:

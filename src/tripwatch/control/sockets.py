@@ -5,12 +5,13 @@ import os
 import secrets
 import selectors
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
+
+from tripwatch._threads import start_thread
 
 TIMEOUT = 1.5
 """How long a process has to answer."""
@@ -62,7 +63,7 @@ def accept_one(listener: socket.socket, handle: Callable[[socket.socket], object
     listener.setblocking(False)
     with suppress(BlockingIOError, ConnectionError):  # Another process took it, or it is gone.
         connection, _ = listener.accept()
-        threading.Thread(target=run, args=[connection], name="tripwatch-reply", daemon=True).start()
+        start_thread(run, connection)
 
 
 def read_request(connection: socket.socket) -> Message:

@@ -12,6 +12,7 @@ from typing import Any
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
 from tripwatch._fork import on_fork
+from tripwatch._threads import start_thread
 from tripwatch.telemetry import names
 
 _log = logging.getLogger(names.SCOPE)
@@ -63,23 +64,25 @@ class ExitFlush:
 
     def _start_threads(self) -> None:
         self._exiting = threading.Event()
-        self._threads: list[threading.Thread] = []
+        self._finished: list[threading.Event] = []
         for shutdown in self._shutdowns:
             self._start_thread(shutdown)
 
     def _start_thread(self, shutdown: Callable[[], object]) -> None:
-        def await_exit(exiting: threading.Event = self._exiting) -> None:
-            exiting.wait()
-            shutdown()
+        exiting, finished = self._exiting, threading.Event()
 
-        thread = threading.Thread(target=await_exit, name="tripwatch-flush", daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        def await_exit() -> None:
+            exiting.wait()
+            try:
+                shutdown()
+            finally:
+                finished.set()
+
+        self._finished.append(finished)
+        start_thread(await_exit)
 
     def _flush(self) -> None:
         self._exiting.set()
         deadline = time.monotonic() + self._timeout
-        for thread in self._threads:
-            thread.join(deadline - time.monotonic())
-        if any(thread.is_alive() for thread in self._threads):
+        if not all(each.wait(max(0.0, deadline - time.monotonic())) for each in self._finished):
             _log.warning("some telemetry was not exported within flush_timeout=%g", self._timeout)

@@ -125,7 +125,7 @@ class SharedPort:
         if self._slot is not None:
             self._slot.close()  # It is the parent's.
         self._slot, self._saved_calls, self._save_at = None, -1, time.monotonic() + SAVE_INTERVAL
-        self._agent.keep_doing(self._step, "tripwatch-metrics")
+        self._agent.keep_doing(self._step)
 
     def _step(self) -> None:
         if self._listener is None or self._has_lost_its_workers():
@@ -144,7 +144,7 @@ class SharedPort:
 
     def _has_lost_its_workers(self) -> bool:
         """A master cannot show workers that have changed their user, so it leaves them the port."""
-        return not self._agent.others() and self._agent.is_master()
+        return self._agent.is_master() and not self._agent.others()
 
     def _save(self) -> sockets.Message:
         lock = self._lock.value
@@ -169,7 +169,8 @@ class SharedPort:
     def _stop(self) -> None:
         with suppress(Exception):
             self._save()
-        # Once this process stops answering, a new worker must find the port free or shared.
+        self._agent.stop()
+        # This process can no longer hand the port to a new worker, so it must let go of it.
         if self._listener is not None:
             self._listener.close()
 

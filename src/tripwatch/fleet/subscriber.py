@@ -1,10 +1,11 @@
 """Receiving what the script publishes, on a thread that does nothing else."""
 
-import threading
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from tripwatch._threads import start_thread
 from tripwatch.fleet.records import Update, read_update
 from tripwatch.fleet.server import TIMEOUT, Server
 
@@ -23,12 +24,12 @@ class Subscriber:
         except BaseException:
             self._subscription.close()
             raise
-        threading.Thread(target=self._listen, name="tripwatch-subscriber", daemon=True).start()
+        start_thread(self._listen, os.getpid())
 
-    def _listen(self) -> None:
+    def _listen(self, pid: int) -> None:
         # Reporting is left to the next heartbeat, which meets the same error if it lasts.
         with suppress(Exception), self._subscription:
-            while self.is_listening:
+            while self.is_listening and os.getpid() == pid:
                 message = self._subscription.get_message(timeout=1.0)
                 if message and message["type"] == "message":
                     with suppress(ValueError):

@@ -2,14 +2,15 @@
 
 import math
 import os
+import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from queue import Empty, SimpleQueue
 
+from tripwatch._threads import Thread
 from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.health import Health
@@ -46,14 +47,15 @@ class StoreThread:
         self.process_id = f"{self._host}/{os.getpid()}-{secrets.token_hex(3)}"
         self.health = Health(self._server.address)
         self.has_tried_once = threading.Event()
-        self._inbox: SimpleQueue[Update | None] = SimpleQueue()
+        # The class is looked up now, since gevent may have replaced it after this was imported.
+        self._inbox: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
         self._subscriber: Subscriber | None = None
         self._diff: HeartbeatDiff | None = None
         self._wants_heartbeat = False
         self._last_heartbeat = self._next_heartbeat = self._votes_from = -math.inf
         for link in self._links.copy().values():
             link.reset()
-        self._thread = threading.Thread(target=self._run, name="tripwatch-store", daemon=True)
+        self._thread = Thread(None, self._run, "tripwatch-store", [os.getpid()], daemon=True)
         self._thread.start()
 
     # These run on other threads, perhaps inside the garbage collector, so they take no lock.
@@ -82,8 +84,10 @@ class StoreThread:
 
     # The rest runs on the store's thread.
 
-    def _run(self) -> None:
+    def _run(self, pid: int) -> None:
         while not self.is_stopped:
+            if os.getpid() != pid:  # Under gevent, a forked child inherits this thread.
+                return
             self._read_inbox(until=self._work())
         was_connected = self.health.is_connected
         self._go_local()
@@ -135,7 +139,7 @@ class StoreThread:
 
     def _read_inbox(self, until: float) -> None:
         names = set()
-        with suppress(Empty):
+        with suppress(queue.Empty):
             update = self._inbox.get(timeout=max(0.0, until - time.monotonic()))
             while True:
                 if update is not None:
