@@ -82,7 +82,8 @@ class _StreamStream(_Base, grpc.aio.StreamStreamClientInterceptor):
     intercept_stream_stream = _intercept(uploads=True, streams=True)
 
 
-def _chain(router: Router, outer: Iterable[Any] | None = None) -> list[grpc.aio.ClientInterceptor]:
+def chain(router: Router, outer: Iterable[Any] | None = None) -> list[grpc.aio.ClientInterceptor]:
+    """The `outer` interceptors, and then ours for each call shape."""
     time_remaining.install()
     shapes = _UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream
     return [*(outer or ()), *(shape(router) for shape in shapes)]
@@ -99,7 +100,7 @@ def interceptors(breakers: Breakers, **rules: Unpack[Rules]) -> list[grpc.aio.Cl
         breakers: A `CircuitBreaker`, or a `BreakerGroup` for one circuit for each key.
         **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
     """
-    return _chain(Router(breakers, rules))
+    return chain(Router(breakers, rules))
 
 
 def insecure_channel(
@@ -124,9 +125,9 @@ def insecure_channel(
             that fails most of its calls. The breaker then sees only the others.
         **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
     """
-    chain = _chain(Router(breakers, rules, server_fields(target)), interceptors)
+    ours = chain(Router(breakers, rules, server_fields(target)), interceptors)
     options = channel_options(options, outlier_detection)
-    return grpc.aio.insecure_channel(target, options, compression, interceptors=chain)
+    return grpc.aio.insecure_channel(target, options, compression, interceptors=ours)
 
 
 def secure_channel(
@@ -144,6 +145,6 @@ def secure_channel(
 
     `options`, `compression`, `interceptors`, `outlier_detection` and `rules` are explained there.
     """
-    chain = _chain(Router(breakers, rules, server_fields(target)), interceptors)
+    ours = chain(Router(breakers, rules, server_fields(target)), interceptors)
     options = channel_options(options, outlier_detection)
-    return grpc.aio.secure_channel(target, credentials, options, compression, interceptors=chain)
+    return grpc.aio.secure_channel(target, credentials, options, compression, interceptors=ours)
