@@ -133,7 +133,7 @@ def mishaps(redis, rounds=3):
         "killed": (redis.kill, redis.restart),
     }
     results = {name: [] for name in troubles}
-    with RedisStore(redis.url) as store:
+    with RedisStore(redis.url, "default") as store:
         breakers = [CircuitBreaker("shared", store=store), CircuitBreaker("alone")]
         for _ in range(rounds):
             for name, (cause, cure) in troubles.items():
@@ -157,7 +157,7 @@ def mishaps(redis, rounds=3):
 
 def overhead(redis):
     rows = []
-    with RedisStore(redis.url) as store:
+    with RedisStore(redis.url, "default") as store:
         for label, options in (("default", {}), ("telemetry=None", {"telemetry": None})):
             breakers = {
                 "alone": CircuitBreaker("alone", **options),
@@ -172,7 +172,7 @@ def overhead(redis):
 
 
 def background_cost(redis, count, seconds=5):
-    with RedisStore(redis.url) as store:
+    with RedisStore(redis.url, "default") as store:
         breakers = [CircuitBreaker(f"api{number}", store=store) for number in range(count)]
         for breaker in breakers:
             breaker.call(int)

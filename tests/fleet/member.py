@@ -6,6 +6,7 @@
 import json
 import logging
 import math
+import os
 import random
 import subprocess
 import sys
@@ -16,7 +17,10 @@ from pathlib import Path
 
 
 class Member:
-    def __init__(self, url, host, names=("api",), rate=50, namespace="default", **options):
+    def __init__(
+        self, url, host, names=("api",), rate=50, namespace="default", source=None, **options
+    ):
+        """`source` is a folder with another release of tripwatch, to run in place of this one."""
         setup = json.dumps([url, host, list(names), rate, namespace, options])
         self._process = subprocess.Popen(
             [sys.executable, "-m", "tests.fleet.member", setup],
@@ -24,6 +28,7 @@ class Member:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            env=os.environ | ({"PYTHONPATH": str(source)} if source else {}),
         )
 
     def ask(self, command, *arguments):
@@ -105,6 +110,9 @@ class Service:
 
     def calls(self):
         return sum(sum(each.snapshot().calls.values()) for each in self.breakers)
+
+    def source(self):
+        return sys.modules["tripwatch"].__file__
 
     def read(self, what):
         return list(getattr(self, what))

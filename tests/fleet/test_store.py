@@ -134,7 +134,7 @@ def test_a_wrong_password_reaches_no_signal(signals, caplog):
     caplog.set_level(logging.DEBUG)
     with RedisServer(password="right") as server:
         url = server.url.replace(":right@", "someone:hunter2@")
-        with RedisStore(url) as store:
+        with RedisStore(url, "shop") as store:
             breaker = CircuitBreaker("api", store=store)
             breaker.call(int)
             (log,) = eventually(lambda: store_logs(signals))
@@ -161,7 +161,7 @@ def test_a_wrong_password_reaches_no_signal(signals, caplog):
 )
 def test_a_bad_url_is_refused_without_being_quoted(redis_server, url):
     with pytest.raises(ValueError, match="give redis://") as caught:
-        RedisStore(url.format(port=redis_server.port))
+        RedisStore(url.format(port=redis_server.port), "shop")
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
     assert caught.value.__context__ is None
 
@@ -172,7 +172,7 @@ def test_a_bad_url_is_refused_without_being_quoted(redis_server, url):
 )
 def test_a_bad_option_is_named(redis_server, bad):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(bad))}=.*give"):
-        RedisStore(redis_server.url, **bad)
+        RedisStore(redis_server.url, **{"namespace": "shop", **bad})
 
 
 @pytest.mark.parametrize("options", [{"decode_responses": True, "protocol": 2}, {"protocol": 3}])
@@ -187,9 +187,14 @@ def test_a_client_can_be_given_and_is_left_open(fleet, options):
         assert client.ping()
 
 
+def test_a_namespace_is_required_and_the_error_names_the_old_one(redis_server):
+    with pytest.raises(TypeError, match='namespace="default" finds what was stored'):
+        RedisStore(redis_server.url)
+
+
 def test_an_async_client_is_refused_with_the_fix(redis_server):
     with pytest.raises(TypeError, match=r"give a URL or a redis\.Redis, in async programs too"):
-        RedisStore(redis.asyncio.Redis.from_url(redis_server.url))
+        RedisStore(redis.asyncio.Redis.from_url(redis_server.url), "shop")
 
 
 async def test_async_calls_follow_the_fleet(fleet):

@@ -8,9 +8,8 @@ from contextlib import closing
 from tripwatch.cli.parser import fail, hide_urls
 from tripwatch.control.folder import VARIABLE, run_folder, service_names
 from tripwatch.control.local import LocalService, running_services
-from tripwatch.control.service import Service, ServiceError
+from tripwatch.control.service import URL_VARIABLE, Service, ServiceError
 
-URL_VARIABLE = "TRIPWATCH_REDIS_URL"
 NAMESPACE_VARIABLE = "TRIPWATCH_NAMESPACE"
 
 Command = Callable[[Service, argparse.Namespace], None]

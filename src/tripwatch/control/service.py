@@ -12,6 +12,8 @@ from tripwatch.control.overrides import Override
 from tripwatch.control.reports import HEALTHY, STATES, CircuitReport
 from tripwatch.core.checks import MAX_TEXT, printable
 
+URL_VARIABLE = "TRIPWATCH_REDIS_URL"
+
 
 class ServiceError(Exception):
     """A command cannot be carried out. The message says why, and what to do."""

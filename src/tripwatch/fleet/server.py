@@ -14,7 +14,6 @@ from redis.retry import Retry
 
 from tripwatch.fleet.records import FORMAT, Moment, Record, read_record
 
-DEFAULT_NAMESPACE = "default"
 TIMEOUT = 2.0
 
 _SCRIPT = files("tripwatch.fleet").joinpath("script.lua").read_text(encoding="utf-8")
@@ -41,13 +40,18 @@ class Server:
         self.namespace = namespace
         self.prefix = f"tripwatch:{FORMAT}:{{{namespace}}}:"
         options = self.client.connection_pool.connection_kwargs
+        self.database = int(options.get("db") or 0)
         # A server's databases share their channels.
-        self.channel = f"{self.prefix}news:{options.get('db', 0)}"
+        self.channel = f"{self.prefix}news:{self.database}"
         self.address: str = options.get("path") or (
             f"{options['host']}:{options.get('port', 6379)}"
             if "host" in options
-            else "the client's address"
+            else getattr(self.client.connection_pool, "service_name", "the client's address")
         )
+        self.has_address = "host" in options or "path" in options
+        is_secret = any("password" in key and value for key, value in options.items())
+        self.public_url = None if is_secret or self.client is url_or_client else url_or_client
+        """The URL, if it was given one with no password in it."""
 
     def after_fork(self) -> None:
         """A new client, since a thread of the parent may have held the old one's lock."""

@@ -1,25 +1,33 @@
 """The store that an application gives to its breakers."""
 
+import os
 import socket
 import weakref
-from typing import Self
+from typing import Any, Self
 
 import redis
 
 from tripwatch._exit import on_exit
-from tripwatch._fork import on_fork
+from tripwatch._fork import ForkSafeLock, on_fork
 from tripwatch.breaker.sharing import SharedCircuit
+from tripwatch.control.service import URL_VARIABLE
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
 from tripwatch.fleet.quorum import Quorum
-from tripwatch.fleet.server import DEFAULT_NAMESPACE, Server
+from tripwatch.fleet.server import Server
 from tripwatch.fleet.thread import StoreThread
 
 DEFAULT_QUORUM = Quorum()
 LONGEST_HOST = 128
 LONGEST_GOODBYE = 0.5
 
+Place = tuple[str, int, str]
+"""A Redis's address, a database and a namespace."""
+
 _stores: "weakref.WeakSet[RedisStore]" = weakref.WeakSet()
+_unpickled: dict[Place, "RedisStore"] = {}
+"""Kept alive, so that a worker does not connect again for each task."""
+_unpickling = ForkSafeLock()
 
 
 class RedisStore:
@@ -28,10 +36,13 @@ class RedisStore:
     Make one for the process, and give it to each breaker as `store`. A background thread talks to
     Redis, so no call waits on it.
 
+    A pickle of it holds no password. A process that loads one uses its own store for the same Redis
+    and namespace, or makes one, from `TRIPWATCH_REDIS_URL` if a password or a client was given.
+
     Args:
         url_or_client: A `redis://`, `rediss://` or `unix://` URL, or a `redis.Redis` that has a
             `socket_timeout`.
-        namespace: One for each service and environment, such as "checkout-staging".
+        namespace: Required. One for each service and environment, such as "checkout-staging".
         host: Processes with the same value count as one host. The default is the host name; in
             containers, give the node's name.
         quorum: How many processes must trip before the circuit opens for all.
@@ -42,12 +53,17 @@ class RedisStore:
     def __init__(
         self,
         url_or_client: str | redis.Redis,
-        namespace: str = DEFAULT_NAMESPACE,
+        namespace: str | None = None,
         *,
         host: str | None = None,
         quorum: Quorum = DEFAULT_QUORUM,
         join_timeout: Duration | None = 0.5,
     ) -> None:
+        if namespace is None:
+            raise TypeError(
+                "RedisStore needs a namespace, so that services which share a Redis cannot open "
+                'each other\'s circuits; namespace="default" finds what was stored without one'
+            )
         host = socket.gethostname()[:LONGEST_HOST] if host is None else host
         if not (isinstance(host, str) and host.isprintable() and 0 < len(host) <= LONGEST_HOST):
             raise ValueError(
@@ -57,6 +73,7 @@ class RedisStore:
             raise TypeError(f"quorum={quorum!r} is not a Quorum; give Quorum(processes=2), say")
         wait = 0 if join_timeout is None else checks.seconds("join_timeout", join_timeout)
         self._server = Server(url_or_client, namespace)
+        self._quorum = quorum
         self._thread = StoreThread(self._server, host, quorum)
         weakref.finalize(self, self._thread.stop)
         _stores.add(self)
@@ -84,8 +101,34 @@ class RedisStore:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        server = self._server
+        return _find_or_make, (_place(server), server.has_address, server.public_url, self._quorum)
+
     def __repr__(self) -> str:
         return f"<RedisStore {self._server.namespace!r} at {self._server.address}>"
+
+
+def _place(server: Server) -> Place:
+    return server.address, server.database, server.namespace
+
+
+def _find_or_make(place: Place, has_address: bool, url: str | None, quorum: Quorum) -> RedisStore:
+    """What a pickle becomes: this process's one store for that Redis and namespace."""
+    address, database, namespace = place
+    with _unpickling.value:
+        same = [store for store in _stores.copy() if _place(store._server) == place]
+        for store in filter(None, [_unpickled.get(place), *same]):
+            if not store._thread.is_stopped:
+                return store
+        url = url or os.environ.get(URL_VARIABLE)
+        if not url or (has_address and _place(Server(url, namespace)) != place):
+            raise ValueError(
+                "a RedisStore's password or client is never pickled; in this process, set "
+                f"{URL_VARIABLE} to a URL for database {database} at {address}"
+            )
+        _unpickled[place] = RedisStore(url, namespace, quorum=quorum)
+        return _unpickled[place]
 
 
 def _restart_all() -> None:
