@@ -1,4 +1,4 @@
-"""The four guarded clients behind one async face, so that each test runs over all of them."""
+"""The guarded clients behind one async face, so that each test runs over all of them."""
 
 import asyncio
 import ssl
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import aiohttp
 import httpx
+import httpx2
 import pytest
 import requests
 import urllib3
@@ -31,11 +32,14 @@ class Face:
 
 
 class Httpx(Face):
+    package = httpx
     connect_error, timeout_error, error = httpx.ConnectError, httpx.ReadTimeout, httpx.HTTPError
 
-    def __init__(self, breakers, **options):
-        pool = httpx.HTTPTransport(verify=NO_CERTIFICATES)
-        self.client = httpx.Client(transport=BreakerTransport(breakers, pool, **options))
+    def __init__(self, breakers, connections=100, proxy=None, **options):
+        limits = self.package.Limits(max_connections=connections)
+        pool = self.package.HTTPTransport(verify=NO_CERTIFICATES, limits=limits, proxy=proxy)
+        transport = BreakerTransport(breakers, pool, **options) if breakers else pool
+        self.client = self.package.Client(transport=transport)
 
     def request(self, url, method="GET", body=None, timeout=None, headers=None):
         return self.client.build_request(
@@ -65,9 +69,11 @@ class Httpx(Face):
 
 
 class AsyncHttpx(Httpx):
-    def __init__(self, breakers, **options):
-        pool = httpx.AsyncHTTPTransport(verify=NO_CERTIFICATES)
-        self.client = httpx.AsyncClient(transport=AsyncBreakerTransport(breakers, pool, **options))
+    def __init__(self, breakers, connections=100, proxy=None, **options):
+        limits = self.package.Limits(max_connections=connections)
+        pool = self.package.AsyncHTTPTransport(verify=NO_CERTIFICATES, limits=limits, proxy=proxy)
+        transport = AsyncBreakerTransport(breakers, pool, **options) if breakers else pool
+        self.client = self.package.AsyncClient(transport=transport)
 
     async def start(self, url, body=None, **options):
         request = self.request(url, body=body and as_async(body), **options)
@@ -89,15 +95,27 @@ class AsyncHttpx(Httpx):
         await self.client.aclose()
 
 
+class Httpx2(Httpx):
+    package = httpx2
+    connect_error, timeout_error, error = httpx2.ConnectError, httpx2.ReadTimeout, httpx2.HTTPError
+
+
+class AsyncHttpx2(Httpx2, AsyncHttpx):
+    pass
+
+
 class Requests(Face):
     connect_error, error = requests.ConnectionError, requests.RequestException
     # A timeout in the body is a ConnectionError there.
     timeout_error = (requests.Timeout, requests.ConnectionError, urllib3.exceptions.TimeoutError)
 
-    def __init__(self, breakers, **options):
+    def __init__(self, breakers, connections=None, proxy=None, **options):
         self.client = requests.Session()
         self.client.trust_env = False
-        for scheme in ("http://", "https://"):
+        self.client.proxies = {"all": proxy} if proxy else {}
+        if connections:
+            options |= {"pool_maxsize": connections, "pool_block": True}
+        for scheme in ("http://", "https://") if breakers else ():
             self.client.mount(scheme, BreakerAdapter(breakers, **options))
 
     async def start(self, url, method="GET", body=None, stream=True, **options):
@@ -126,8 +144,12 @@ class Aiohttp(Face):
     connect_error, error = aiohttp.ClientConnectorError, aiohttp.ClientError
     timeout_error = aiohttp.ServerTimeoutError
 
-    def __init__(self, breakers, **options):
-        self.client = aiohttp.ClientSession(middlewares=[BreakerMiddleware(breakers, **options)])
+    def __init__(self, breakers, connections=100, proxy=None, **options):
+        self.client = aiohttp.ClientSession(
+            middlewares=[BreakerMiddleware(breakers, **options)] if breakers else [],
+            connector=aiohttp.TCPConnector(limit=connections),
+            proxy=proxy,
+        )
 
     async def start(self, url, method="GET", body=None, timeout=None, total=None, headers=None):
         limits = aiohttp.ClientTimeout(total=total, sock_read=timeout)
@@ -153,7 +175,7 @@ async def as_async(chunks):
         yield chunk
 
 
-CLIENTS = [Httpx, AsyncHttpx, Requests, Aiohttp]
+CLIENTS = [Httpx, AsyncHttpx, Httpx2, AsyncHttpx2, Requests, Aiohttp]
 
 
 def only(*kinds):

@@ -1,7 +1,10 @@
 import os
 import socket
+from functools import cache
 
+import boto3
 import pytest
+from botocore.config import Config
 
 from tests.http.clients import CLIENTS
 from tests.http.server import Server
@@ -25,6 +28,46 @@ def dead_url():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}/"
+
+
+@pytest.fixture
+def unreachable_url():
+    """A port whose queue of connections is full, so that connecting to it hangs."""
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/"
+
+
+@pytest.fixture
+def aws_environment(monkeypatch, server):
+    """Whatever boto3 client is made, it has dummy credentials and talks only to `server`."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_ENDPOINT_URL": server.url,
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
+# A session keeps the service models that it has loaded, which is most of the cost of a client.
+aws_session = cache(boto3.Session)
+
+
+@pytest.fixture
+def aws_client(aws_environment, server):
+    def aws_client(service, url=server.url, **options):
+        config = Config(**{"retries": {"total_max_attempts": 1}} | options)
+        return aws_session().client(service, endpoint_url=url, config=config)
+
+    return aws_client
 
 
 @pytest.fixture(params=CLIENTS)

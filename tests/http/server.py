@@ -17,7 +17,17 @@ class Handler(BaseHTTPRequestHandler):
         self.server.peers.append(self.client_address)
         self.server.answer(self)
 
-    do_HEAD = do_POST = do_PRIVATE = do_GET
+    do_CONNECT = do_HEAD = do_PUT = do_POST = do_PRIVATE = do_GET
+
+    def read_upload(self):
+        if "Content-Length" in self.headers:
+            upload = self.rfile.read(int(self.headers["Content-Length"]))
+        else:
+            upload = b""
+            while size := int(self.rfile.readline() or b"0", 16):
+                upload += self.rfile.read(size + 2)[:-2]
+            self.rfile.readline()
+        self.server.uploads.append(upload)
 
     def head(self, status=200, headers=()):
         self.send_response_only(status)
@@ -63,7 +73,7 @@ class Server(ThreadingHTTPServer):
         self.port = self.server_address[1]
         self.url = f"http://127.0.0.1:{self.port}/"
         self.answer = Handler.reply
-        self.peers = []
+        self.peers, self.uploads = [], []
         self.released = threading.Event()
 
     def replies(self, *args, **kwargs):

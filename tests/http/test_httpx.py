@@ -149,11 +149,11 @@ def test_a_transport_of_the_other_kind_is_refused(make_breaker):
         AsyncBreakerTransport(make_breaker(), httpx.BaseTransport())
 
 
-@pytest.mark.parametrize("client", ["httpx", "requests", "aiohttp"])
+@pytest.mark.parametrize("client", ["httpx", "requests", "aiohttp", "botocore"])
 def test_a_missing_client_names_its_extra(client):
     done = run_python(f"""
         import sys
-        sys.modules["{client}"] = None
+        sys.modules["{client}"] = sys.modules["httpx2"] = None
         try:
             import tripwatch.http.{client}
         except ModuleNotFoundError as error:

@@ -2,6 +2,7 @@
 
 import aiohttp
 import httpx
+import httpx2
 import pytest
 import urllib3
 
@@ -9,15 +10,16 @@ from tests.http.server import Handler
 from tripwatch.http import internals
 
 
-@pytest.mark.parametrize("kind", [httpx.Client, httpx.AsyncClient])
-def test_an_httpx_clients_transports(kind):
-    usual, mounted, wrapper = (httpx.MockTransport(print) for _ in range(3))
-    client = kind(transport=usual, mounts={"https://": mounted, "ftp://": None})
+@pytest.mark.parametrize("package", [httpx, httpx2])
+@pytest.mark.parametrize("kind", ["Client", "AsyncClient"])
+def test_an_httpx_clients_transports(package, kind):
+    usual, mounted, wrapper = (package.MockTransport(print) for _ in range(3))
+    client = getattr(package, kind)(transport=usual, mounts={"https://": mounted, "ftp://": None})
     assert internals.transports_of(client) == [usual, mounted]
-    assert internals.transport_for(client, httpx.URL("https://a.test")) is mounted
+    assert internals.transport_for(client, package.URL("https://a.test")) is mounted
     internals.wrap_transports(client, lambda transport: wrapper)
     for url in ("http://a.test", "https://a.test", "ftp://a.test"):
-        assert internals.transport_for(client, httpx.URL(url)) is wrapper
+        assert internals.transport_for(client, package.URL(url)) is wrapper
 
 
 def test_a_urllib3_responses_socket_and_pool(server):
@@ -47,3 +49,4 @@ async def test_an_aiohttp_requests_pool_and_traces(server):
         session.get(server.url),
     ):
         assert seen == [(False, 1), True]
+        assert list(internals.middlewares_of(session)) == [look]

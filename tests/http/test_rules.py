@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import httpx
+import httpx2
 import pytest
 from structlog.contextvars import bound_contextvars
 
@@ -167,7 +168,7 @@ async def test_ignore_and_failure_on_apply_to_errors(client_for, server, dead_ur
 async def test_a_bad_url_does_not_count(client_for, server, make_breaker, url):
     breaker = make_breaker()
     client = client_for(breaker)
-    with pytest.raises((client.error, httpx.InvalidURL, ValueError)):
+    with pytest.raises((client.error, httpx.InvalidURL, httpx2.InvalidURL, ValueError)):
         await client.fetch(url.format(server.port))
     assert counts(breaker).keys() <= {"ignored"}
 

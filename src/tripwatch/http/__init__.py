@@ -1,1 +1,1 @@
-"""Guarding HTTP clients: `tripwatch.http.httpx`, `.requests` and `.aiohttp`."""
+"""Guarding HTTP clients: `tripwatch.http.httpx`, `.requests`, `.aiohttp` and `.botocore`."""

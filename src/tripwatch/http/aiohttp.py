@@ -10,14 +10,17 @@ from typing import Any
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
 from tripwatch.http import internals
-from tripwatch.http.exchange import FAILURE_STATUSES, LATE_BODY, Exchange, Rejection, Router
+from tripwatch.http.exchange import FAILURE_STATUSES, LATE_BODY, Exchange, Key, Rejection, Router
 
 with needs_extra("aiohttp"):
     import aiohttp
     from aiohttp.http import HttpProcessingError
     from aiohttp.tracing import Trace
 
-__all__ = ["BreakerMiddleware", "CircuitOpenError", "ConcurrencyLimitError"]
+__all__ = ["BreakerMiddleware", "CircuitOpenError", "ConcurrencyLimitError", "is_guarded"]
+
+# The attribute of a request that lists the breakers which have admitted it, so none counts twice.
+_MARK = "tripwatch_breakers"
 
 
 class _Rejection(Rejection, aiohttp.ClientConnectorError):
@@ -46,25 +49,37 @@ class BreakerMiddleware:
 
     Args:
         breakers: A breaker, or a group that gets one breaker for each host and port.
+        key: Takes the `ClientRequest` and returns the key of the group's member, such as a tenant
+            or a route, in place of the host and port.
         failure_statuses: The statuses that count as failures.
     """
 
     def __init__(
-        self, breakers: Breakers, *, failure_statuses: Collection[int] = FAILURE_STATUSES
+        self,
+        breakers: Breakers,
+        *,
+        key: Key | None = None,
+        failure_statuses: Collection[int] = FAILURE_STATUSES,
     ) -> None:
-        self._router = Router(breakers, failure_statuses)
+        self._router = Router(breakers, key, failure_statuses)
 
     async def __call__(
         self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
+        breakers, outer = self._router.breakers, getattr(request, _MARK, ())
+        if breakers in outer:
+            return await handler(request)
         url = request.url
         exchange = _Exchange(self._router, request, request.method, url.scheme, url.host, url.port)
         try:
+            setattr(request, _MARK, (*outer, breakers))
             with exchange.permit.active():
                 response = await _send(request, handler, exchange)
         except BaseException as error:
             exchange.record_error(error)
             raise
+        finally:
+            setattr(request, _MARK, outer)
         connection, is_complete = response.connection, response.content.is_eof()
         if exchange.timeout is not None and connection and not is_complete:
             _limit_body(response, connection, exchange)
@@ -74,17 +89,19 @@ class BreakerMiddleware:
         return response
 
 
+def is_guarded(session: aiohttp.ClientSession) -> bool:
+    """Whether a `BreakerMiddleware` is among the middlewares of `session`."""
+    return any(isinstance(each, BreakerMiddleware) for each in internals.middlewares_of(session))
+
+
 class _Exchange(Exchange):
     rejections = CircuitOpenError, ConcurrencyLimitError
 
     def judge(self, error: Exception) -> None:
-        if isinstance(error.__cause__, HttpProcessingError) and isinstance(
-            error, aiohttp.ClientResponseError
-        ):
-            # A reply that is not HTTP gets the status 400, which the server never sent.
-            self.permit.record_error(error.__cause__)
-        elif isinstance(error, TimeoutError) and not self.is_paused:
-            self.permit.timed_out(error)
+        if isinstance(error, TimeoutError) and not self.is_paused:
+            # A middleware cannot see the caller's limits, and the pool may have used most of one.
+            is_connect = isinstance(error, aiohttp.ConnectionTimeoutError)
+            self.record_timeout(error, self.waited, is_connect)
         elif _is_server_fault(error):
             self.permit.record_error(error)
         else:

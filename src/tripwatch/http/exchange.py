@@ -7,10 +7,10 @@ and stops the clock of `slow_after`, and the call is settled when the body ends.
 and may last as long as it likes.
 """
 
-from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from time import monotonic
-from typing import Any, ClassVar
+from typing import Any, TypeAlias
 
 from tripwatch import (
     BreakerGroup,
@@ -19,11 +19,24 @@ from tripwatch import (
     ConcurrencyLimitError,
     RejectedError,
 )
-from tripwatch.adapter import Breakers, Fields, check_breakers, is_http_failure, recast, retry_after
+from tripwatch.adapter import (
+    Breakers,
+    Fields,
+    check_breakers,
+    check_function,
+    is_http_failure,
+    recast,
+    retry_after,
+)
 
 FAILURE_STATUSES = frozenset(filter(is_http_failure, range(100, 1000)))
 LATE_BODY = "the body did not come within the breaker's timeout"
 
+Key: TypeAlias = Callable[[Any], Hashable]
+"""Takes the client's own request object, and returns the key of a group's member."""
+
+# A healthy server may need longer than this many seconds to accept a connection.
+_SHORT_CONNECT_TIMEOUT = 0.05
 _DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 # Any other method is the caller's own text, which must stay out of telemetry.
 _KNOWN_METHODS = frozenset(
@@ -34,6 +47,11 @@ _KNOWN_METHODS = frozenset(
 class Rejection(RejectedError):
     """The base of rejections that are also a client library's connection error."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # An `OSError` drops these, and Celery's JSON backend rebuilds an error from them.
+        self.args = super().__reduce__()[1]  # type: ignore[assignment]
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The request is left out: it holds credentials, and perhaps a file or a lock.
         state = {key: value for key, value in vars(self).items() if key.strip("_") != "request"}
@@ -43,8 +61,16 @@ class Rejection(RejectedError):
 class Router:
     """An adapter's checked options, which choose the breaker for each request."""
 
-    def __init__(self, breakers: Breakers, failure_statuses: Collection[int]) -> None:
+    def __init__(
+        self, breakers: Breakers, key: Key | None, failure_statuses: Collection[int]
+    ) -> None:
         check_breakers(breakers)
+        if key is not None:
+            check_function("key", key)
+            if not isinstance(breakers, BreakerGroup):
+                raise ValueError(
+                    "key picks a member of a group; give a BreakerGroup, or leave key out"
+                )
         if not isinstance(failure_statuses, Collection) or not all(
             isinstance(status, int) and 100 <= status < 1000 for status in failure_statuses
         ):
@@ -52,12 +78,14 @@ class Router:
                 f"failure_statuses={failure_statuses!r} is not a set of HTTP statuses; "
                 "give one such as {502, 503, 504}"
             )
-        self.breakers = breakers
+        self.breakers, self._key = breakers, key
         self.failure_statuses = frozenset(failure_statuses)
 
     def breaker_for(self, request: object, host: str, port: int) -> CircuitBreaker:
         if not isinstance(self.breakers, BreakerGroup):
             return self.breakers
+        if self._key is not None:
+            return self.breakers[self._key(request)]
         return self.breakers[f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
 
 
@@ -67,7 +95,7 @@ class Exchange:
     Each client has a subclass, which names its rejections and judges its errors.
     """
 
-    rejections: ClassVar[tuple[type[CircuitOpenError], type[ConcurrencyLimitError]]]
+    rejections: tuple[type[CircuitOpenError], type[ConcurrencyLimitError]]
 
     is_paused = False
     awaits_body = False
@@ -102,6 +130,11 @@ class Exchange:
         error.request, error.host, error.port = request, host, port
         return error
 
+    @property
+    def waited(self) -> float:
+        """For how many seconds the request has been in the server's hands."""
+        return monotonic() - self._waiting_since
+
     # Waits on the client's side
 
     def pause(self) -> None:
@@ -132,13 +165,6 @@ class Exchange:
                 yield piece
                 self.pause()
 
-    async def async_upload(self, pieces: AsyncIterable[Any]) -> AsyncIterator[Any]:
-        with self.producing():
-            async for piece in pieces:
-                self.resume()
-                yield piece
-                self.pause()
-
     # The breaker's timeout
 
     def shorten(self, timeout: Any) -> Any:
@@ -151,7 +177,7 @@ class Exchange:
     def time_for_body(self) -> float:
         """How much of `timeout` is left. Ask as soon as the head of the response has come."""
         assert self.timeout is not None
-        left = self._waiting_since + self.timeout - monotonic()
+        left = self.timeout - self.waited
         # A long upload or the client's own retries were let through, so do not waste their answer.
         return left if left > 0 else self.timeout
 
@@ -197,6 +223,16 @@ class Exchange:
             self.judge(error)
         elif not isinstance(error, GeneratorExit):  # That reader may yet close the response.
             self.permit.record_error(error)
+
+    def record_timeout(self, error: Exception, limit: float | None, is_connect: bool) -> None:
+        """A wait ran out. `limit` is the caller's own timeout for that wait, if it has one.
+
+        The permit ignores a caller's limit that is shorter than a usual good call.
+        """
+        is_callers = limit is not None and (self.timeout is None or limit < self.timeout)
+        if is_connect and limit is not None and limit >= _SHORT_CONNECT_TIMEOUT:
+            is_callers = False  # Connecting is quick, however long a whole call takes.
+        self.permit.timed_out(error, callers_timeout=limit if is_callers else None)
 
     def judge(self, error: Exception) -> None:
         """Settle the permit by what this error means in the client's library."""

@@ -4,11 +4,11 @@ None of these has a public equivalent. A test calls each one on the installed li
 extra has an upper bound on its library's major version.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from socket import socket
 from typing import Any
 
-# httpx
+# httpx and httpx2
 
 
 def transports_of(client: Any) -> list[Any]:
@@ -39,6 +39,10 @@ def pool_of(response: Any) -> Any:
 
 
 # aiohttp
+
+
+def middlewares_of(session: Any) -> Iterable[object]:
+    return session._middlewares or ()
 
 
 def must_wait_for_pool(request: Any) -> bool:

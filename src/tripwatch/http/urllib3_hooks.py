@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from urllib3 import HTTPResponse
-from urllib3.exceptions import ReadTimeoutError
+from urllib3.exceptions import IncompleteRead, ReadTimeoutError
 
 from tripwatch.http import internals
 from tripwatch.http.exchange import LATE_BODY, Exchange
@@ -134,6 +134,8 @@ class _Watcher:
         finally:
             self.is_reading = False
         if raw.isclosed():
+            if raw.length_remaining:  # botocore tells urllib3 not to raise for a short body.
+                self.exchange.record_error(IncompleteRead(raw.tell(), raw.length_remaining))
             self.end(raw)
         return data
 

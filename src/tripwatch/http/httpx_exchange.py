@@ -1,0 +1,233 @@
+"""One request through httpx or httpx2, which have the same interface but share no class."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
+from math import inf
+from time import monotonic
+from types import TracebackType
+from typing import Any, Self
+
+from tripwatch import CircuitOpenError, ConcurrencyLimitError
+from tripwatch.http.exchange import LATE_BODY, Exchange, Router
+
+# HTTP/2 sends this many bytes of an upload before it must wait for the server to ask for more.
+_HTTP2_WINDOW = 65_535
+
+
+class Library:
+    """One of the two packages, and the classes that must derive from its own."""
+
+    def __init__(
+        self, module: Any, rejections: tuple[type[CircuitOpenError], type[ConcurrencyLimitError]]
+    ) -> None:
+        self.module, self.rejections = module, rejections
+        streams = module.SyncByteStream, module.AsyncByteStream
+        self.upload: Any = type("Upload", (_Upload, *streams), {})
+        self.body: Any = type("Body", (_Body, *streams), {})
+        # A transport is not told whether the caller streams. If not, the client calls one of these.
+        readers = {"read": _read_whole, "aread": _aread_whole}
+        self.unread_response = type("Response", (module.Response,), readers)
+
+
+class HttpxExchange(Exchange):
+    """In its `with` block, the request carries timeouts and an upload that report to it."""
+
+    def __init__(self, router: Router, library: Library, request: Any) -> None:
+        self.rejections, url = library.rejections, request.url
+        super().__init__(router, request, request.method, url.scheme, url.host, url.port)
+        self._library, self._request = library, request
+
+    def __enter__(self) -> Self:
+        request, httpx = self._request, self._library.module
+        self._extensions, self._stream = request.extensions, request.stream
+        self._callers_timeouts = request.extensions.get("timeout", {})
+        self._timeouts = timeouts = _Timeouts(self._callers_timeouts)
+        timeouts.exchange = self
+        must_watch_upload = not isinstance(request.stream, httpx.ByteStream)
+        if self.timeout is not None:
+            for wait in ("connect", "read", "write", "pool"):
+                timeouts[wait] = self.shorten(self._callers_timeouts.get(wait))
+            timeouts.error, timeouts.max_silence = httpx.ReadTimeout, self.timeout
+            must_watch_upload = must_watch_upload or sum(map(len, request.stream)) > _HTTP2_WINDOW
+        request.extensions = {**request.extensions, "timeout": timeouts}
+        if must_watch_upload:
+            request.stream = self._library.upload(request.stream, self, timeouts)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # A redirect must not carry this breaker's timeout to the next host.
+        request, self._timeouts.exchange = self._request, None
+        request.extensions = self._extensions
+        if isinstance(request.stream, _Upload):  # A transport that read it all has replaced it.
+            request.stream = self._stream
+        if error is not None:
+            self.record_error(error)
+
+    def watch(self, response: Any) -> None:
+        """Judge the head of the response, and follow its body."""
+        response.request = self._request  # The client sets it too late for `failure_if`.
+        if not response.is_closed:
+            response.stream = self._library.body(response.stream, self, self._timeouts)
+            if self.timeout is not None:
+                self._limit_body(response)
+        self.record_head(response, response.status_code, response.headers, response.is_closed)
+        if response.is_closed:  # `failure_if` has read it all.
+            self.record_end()
+
+    def _limit_body(self, response: Any) -> None:
+        timeouts, headers = self._timeouts, response.headers
+        timeouts["read"] = self.idle_timeout(self._callers_timeouts.get("read"), headers)
+        timeouts.max_silence, timeouts.silent_since = self.idle_timeout(None, headers) or inf, None
+        if type(response) is self._library.module.Response:
+            response.__class__ = self._library.unread_response
+            response.extensions[__name__] = timeouts, self.time_for_body()
+
+    def judge(self, error: Exception) -> None:
+        httpx = self._library.module
+        if isinstance(
+            error, httpx.PoolTimeout | httpx.LocalProtocolError | httpx.UnsupportedProtocol
+        ):
+            self.permit.ignore(error)
+        elif isinstance(error, httpx.ConnectTimeout):
+            self.record_timeout(error, self._callers_timeouts.get("connect"), is_connect=True)
+        elif isinstance(error, httpx.TimeoutException | TimeoutError):
+            wait = "write" if isinstance(error, httpx.WriteTimeout) else "read"
+            self.record_timeout(error, self._callers_timeouts.get(wait), is_connect=False)
+        elif isinstance(error, httpx.HTTPError | ConnectionError):
+            self.permit.record_error(error)
+        else:
+            self.permit.ignore(error)
+
+
+class _Timeouts(dict[str, float | None]):
+    """A request's timeouts. httpcore looks each one up just before the wait that it limits.
+
+    So the lookups tell when the request waits for the pool and when it has a connection, through
+    any transports in between. A transport that has no such pool, such as a mock, pauses nothing.
+
+    They also end a hung HTTP/2 request. Its socket never times out while other requests share the
+    connection, but "read" is looked up again each time that data comes for one of those.
+    """
+
+    exchange: Exchange | None = None
+    error: type[Exception] | None = None
+    """The library's `ReadTimeout`, if the breaker has a `timeout`."""
+    deadline = max_silence = inf
+    silent_since: float | None = None
+    _is_first_lookup = True
+
+    def get(self, wait: str, default: Any = None) -> Any:
+        if (exchange := self.exchange) is not None:
+            if self._is_first_lookup:
+                self._is_first_lookup = False
+                if wait == "pool":
+                    exchange.pause()
+            elif exchange.is_paused:
+                exchange.resume()
+        if self.error is not None:
+            if wait == "pool":  # An inner transport may be trying again.
+                self.silent_since = None
+            elif wait == "read":
+                self._check_silence(self.error)
+        return dict.get(self, wait, default)
+
+    def _check_silence(self, error: type[Exception]) -> None:
+        now = monotonic()
+        if self.silent_since is None:
+            self.silent_since = now
+        elif now > min(self.silent_since + self.max_silence, self.deadline):
+            raise error("no answer came within the breaker's timeout")
+
+    def note_chunk(self) -> None:
+        if self.error is not None:
+            self.silent_since = None
+            if monotonic() > self.deadline:
+                raise self.error(LATE_BODY)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _Stream:
+    def __init__(self, stream: Any, exchange: Exchange, timeouts: _Timeouts) -> None:
+        self._stream, self._exchange, self._timeouts = stream, exchange, timeouts
+
+
+class _Upload(_Stream):
+    """While it is sent, the server owes no answer, so its silence is not timed."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._timeouts.silent_since = inf
+        yield from self._exchange.upload(self._stream)
+        self._timeouts.silent_since = None
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._timeouts.silent_since = inf
+        pieces = aiter(self._stream)
+        try:
+            with self._exchange.producing():
+                async for piece in pieces:
+                    self._exchange.resume()
+                    yield piece
+                    self._exchange.pause()
+        finally:
+            await _close_generator(pieces)
+        self._timeouts.silent_since = None
+
+
+class _Body(_Stream):
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for chunk in self._stream:
+                self._timeouts.note_chunk()
+                yield chunk
+        except BaseException as error:
+            self._exchange.record_error(error)
+            raise
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks = aiter(self._stream)
+        try:
+            async for chunk in chunks:
+                self._timeouts.note_chunk()
+                yield chunk
+        except BaseException as error:
+            self._exchange.record_error(error)
+            await _close_generator(chunks)
+            raise
+
+    def close(self) -> None:
+        self._exchange.record_end()
+        self._stream.close()
+
+    async def aclose(self) -> None:
+        self._exchange.record_end()
+        await self._stream.aclose()
+
+
+async def _close_generator(pieces: AsyncIterable[bytes]) -> None:
+    """httpx2 closes the generators that it leaves early, and a wrapper must pass that on."""
+    if isinstance(pieces, AsyncGenerator):
+        await pieces.aclose()
+
+
+def _read_whole(response: Any) -> Any:
+    _start_deadline(response)
+    return response.read()
+
+
+async def _aread_whole(response: Any) -> Any:
+    _start_deadline(response)
+    return await response.aread()
+
+
+def _start_deadline(response: Any) -> None:
+    response.__class__ = type(response).__base__
+    if __name__ in response.extensions:
+        timeouts, seconds = response.extensions.pop(__name__)
+        timeouts.deadline = monotonic() + seconds
+        timeouts["read"] = min(timeouts["read"] or inf, seconds)
