@@ -178,7 +178,7 @@ def main():
             metric_readers=[ledger.reader],
             log_processors=[ledger.on_record],
         )
-        callers = Callers(world, RedisStore(world.redis.url))
+        callers = Callers(world, RedisStore(world.redis.url, "soak"))
         samples = soak(world, callers, ledger, arguments.seconds, arguments.seed)
         wrong = verdict(world, callers, ledger, samples)
     print(f"\nFAILED: {'; '.join(wrong)}" if wrong else "\nEvery call was counted once.")
