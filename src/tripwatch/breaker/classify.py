@@ -93,6 +93,7 @@ def find_rejection(error: BaseException) -> RejectedError | None:
 
 
 def is_rejection(error: BaseException) -> bool:
+    """Whether `find_rejection` finds one."""
     return find_rejection(error) is not None
 
 
@@ -108,6 +109,7 @@ def selects(test: ErrorTest, error: BaseException) -> bool:
 
 
 def as_test(option: str, value: ErrorFilter) -> ErrorTest:
+    """Check the value of an option that selects errors, and make a function of it."""
     if not isinstance(value, type | tuple | list):
         if not callable(value):
             raise TypeError(

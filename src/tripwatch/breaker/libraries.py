@@ -109,15 +109,25 @@ def _postgresql(state: str | None) -> Verdict:
     return FAILED if not state or state.startswith(_SERVER_STATES) else ANSWERED
 
 
+# PyMySQL raises `OperationalError` for these too: a table that exists, an unknown column, a
+# deadlock, too many rows, a bad or missing value, NOWAIT, and CHECK in MySQL and in MariaDB.
+_MYSQL_ANSWERS = frozenset({1050, 1054, 1213, 1242, 1292, 1364, 3572, 3819, 4025})
+
+
+def _mysql(error: Any) -> Verdict:
+    return ANSWERED if error.args[0] in _MYSQL_ANSWERS else FAILED
+
+
 def _sqlite(error: Any) -> Verdict:
     # SQLITE_ERROR is a mistake in the statement. The rest are locks, full disks and bad files.
     return ANSWERED if error.sqlite_errorname == "SQLITE_ERROR" else FAILED
 
 
 def _redis(error: Any) -> Verdict:
+    reply = error.args[0].rpartition(" of pipeline caused error: ")[2]
     # These have no class of their own: a script that blocks the server, a disk that it cannot
     # write to, and too few replicas.
-    return FAILED if error.args[0].startswith(("BUSY ", "MISCONF ", "NOREPLICAS ")) else ANSWERED
+    return FAILED if reply.startswith(("BUSY ", "MISCONF ", "NOREPLICAS ")) else ANSWERED
 
 
 def _redis_watch(error: Any) -> Verdict:
@@ -169,6 +179,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
     "psycopg": {"Error": lambda error: _postgresql(error.sqlstate)},
     "psycopg2": {"Error": lambda error: _postgresql(error.pgcode)},
     "asyncpg": {"PostgresError": lambda error: _postgresql(error.sqlstate)},
+    "pymysql": {"OperationalError": _mysql},
     "sqlite3": {"OperationalError": _sqlite},
     "sqlalchemy": {
         "NoResultFound MultipleResultsFound StaleDataError ObjectDeletedError": ANSWERED,
