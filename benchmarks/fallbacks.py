@@ -8,6 +8,8 @@ from benchmarks.timing import cpu_times, repeat
 from tripwatch import CircuitBreaker, fallback
 from tripwatch.fallbacks import Default, LastGood
 
+SHARED = partial(LastGood, shared=True)
+
 
 def rows(count):
     return [{"sku": f"sku-{n}", "price": n, "tags": ["new"]} for n in range(count)]
@@ -40,11 +42,11 @@ def main():
         "no fallback": calls(None),
         "function": calls(lambda: lambda error, key: 0),
         "Default": calls(lambda: Default(0)),
-        "LastGood, a number": calls(LastGood),
-        "LastGood, 10 rows": calls(LastGood, rows(10)),
-        "LastGood, 100 rows": calls(LastGood, rows(100)),
-        "LastGood, 10,000 keys": calls(partial(LastGood, max_size=10_000), keys=10_000),
-        "LastGood, 100,000 keys": calls(partial(LastGood, max_size=100_000), keys=100_000),
+        "LastGood, a number": calls(SHARED),
+        "LastGood, 10 rows": calls(SHARED, rows(10)),
+        "LastGood, 100 rows": calls(SHARED, rows(100)),
+        "LastGood, 10,000 keys": calls(partial(SHARED, max_size=10_000), keys=10_000),
+        "LastGood, 100,000 keys": calls(partial(SHARED, max_size=100_000), keys=100_000),
     }
     states = ("closed", "open")
     batches = {

@@ -1,12 +1,13 @@
-"""What deferring and replaying one call cost, with 10,000 and with 100,000 calls stored.
+"""What deferring and replaying one call cost, with 10,000 and with 1,000,000 calls stored.
 
 Elapsed time, since most of it is spent waiting for a disk or a broker.
 """
 
-import shutil
+import os
+import sqlite3
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from tripwatch import CircuitBreaker, fallback
 from tripwatch.fallbacks import Defer, RabbitMQQueue, SQLiteQueue
 from tripwatch.fallbacks.queues import record
 
-SIZES = (10_000, 100_000)
+SIZES = (10_000, 1_000_000)
 ORDER = {"sku": "sku-1", "count": 2, "note": "x" * 100}
 STEPS = ("defer", "replay", "depth")
 
@@ -43,24 +44,30 @@ class Sender:
         repeat(self.queue.depth)(times)
 
 
+def stored_calls(size):
+    return (record.new_call(str(n), "send", (ORDER,), {}, time.time()) for n in range(size))
+
+
 def sqlite_queue(folder, size):
-    path = Path(folder, f"{size}.db")
-    with SQLiteQueue(path) as queue:
-        Sender(queue).defer(size)
-    return SQLiteQueue(path)
+    """Filled directly, as is RabbitMQ: waiting for the disk after each call would take minutes."""
+    queue = SQLiteQueue(path := Path(folder, f"{size}.db"))
+    with closing(sqlite3.connect(path)) as database, database:
+        database.executemany(
+            "INSERT INTO calls (state, function, stored_at, payload) VALUES ('waiting', ?, ?, ?)",
+            ((call.function, call.stored_at, record.encode(call)) for call in stored_calls(size)),
+        )
+    return queue
 
 
 def rabbitmq_queue(url, size):
-    """Filled directly: waiting for each confirmation would take minutes."""
     queue = RabbitMQQueue(url, name=str(size), timeout=120)
     queue.depth()
     persistent = pika.BasicProperties(delivery_mode=pika.DeliveryMode.Persistent)
     with pika.Connection(pika.URLParameters(url)) as connection:
         channel = connection.channel()
-        for n in range(size):
-            call = record.new_call(str(n), "send", (ORDER,), {}, time.time())
+        for call in stored_calls(size):
             channel.basic_publish("", queue.name, record.encode(call), persistent)
-        eventually(lambda: queue.depth().waiting == size, within=120)
+        eventually(lambda: time.sleep(1) or queue.depth().waiting == size, within=600)
     return queue
 
 
@@ -79,11 +86,11 @@ def measure(kind, filled):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         rows = list(measure("SQLite", partial(sqlite_queue, folder)))
-        if shutil.which("epmd") is None:
-            print("RabbitMQ is not installed, and is left out.")
+        if "RABBITMQ4_PREFIX" not in os.environ:
+            print("RABBITMQ4_PREFIX does not say where RabbitMQ 4 is, so it is left out.")
         else:
-            with RabbitMQ(Path(folder, "rabbitmq")) as broker:
-                rows += measure("RabbitMQ", partial(rabbitmq_queue, broker.url))
+            with RabbitMQ(Path(folder, "rabbitmq"), version=4) as broker:
+                rows += measure("RabbitMQ 4", partial(rabbitmq_queue, broker.url))
     header = ["queue", "step", *(f"{size:,} stored" for size in SIZES), "ratio"]
     print_table("Queues: elapsed µs a call", header, rows)
 

@@ -376,3 +376,14 @@ def test_a_record_whose_status_is_not_about_http_is_kept(cached, breaker):
     get = cached(lambda: order)
     get(), breaker.force_open()
     assert get() == order
+
+
+def test_refusals_of_other_calls_push_no_answer_out(cached, breaker):
+    breaker.reconfigure(ignore=KeyError)
+    get = cached({"known": 1}.__getitem__, max_size=2)
+    get("known")
+    for unknown in range(10):
+        with suppress(KeyError):
+            get(unknown)
+    breaker.force_open()
+    assert get("known") == 1

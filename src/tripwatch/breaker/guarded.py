@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar, Token
 from functools import cache
+from typing import Any
 
 from tripwatch._gc import skipped_in_gc
 from tripwatch.breaker.circuit import CircuitBreaker, breakers
@@ -65,16 +67,13 @@ class GuardedFunction:
 
     def emitter(self, error: BaseException | None = None) -> Emitter:
         """That of the breaker whose rejection this is, or else of the function's own."""
-        named: Iterator[CircuitBreaker] = iter(())
+        breaker = self.breakers[0] if self.breakers else None
         if error is not None and (rejection := find_rejection(error)) is not None:
             name = getattr(rejection, "name", None)
-            named = (each for each in self._all_breakers() if each.name == name)
-        breaker = next(named, None) or next(iter(self.breakers), None)
+            if breaker is None or breaker.name != name:
+                known = (*self.breakers, *reversed(breakers()))
+                breaker = next((each for each in known if each.name == name), breaker)
         return global_emitter() if breaker is None else breaker._engine.emitter
-
-    def _all_breakers(self) -> Iterator[CircuitBreaker]:
-        yield from self.breakers
-        yield from reversed(breakers())
 
 
 @cache
@@ -108,16 +107,11 @@ class Watch:
     def __enter__(self) -> None:
         self._token = watching.set(self)
 
-    @skipped_in_gc
     def __exit__(self, *exception: object) -> None:
-        with suppress(ValueError):  # Another thread is finalising it, in another context.
-            watching.reset(self._token)
+        _reset(watching, self._token)
 
     def _body_runs(self) -> list[Run]:
         return self.runs[id(self.function.layers[-1])] if self.function.layers else []
-
-    def _last_runs(self) -> list[Run]:
-        return [runs[-1] for layer in self.function.layers if (runs := self.runs[id(layer)])]
 
     @property
     def began(self) -> bool:
@@ -127,12 +121,15 @@ class Watch:
     @property
     def was_rejected(self) -> bool:
         """Whether a breaker of its own rejected the call, and the body never began."""
-        return not self.began and any(run.call is None for run in self._last_runs())
+        return not self.began and any(runs[-1].call is None for runs in self.runs.values() if runs)
 
     @property
     def succeeded(self) -> bool:
         """False if the result failed `failure_if`, or is another decorator's stand-in."""
-        return all(run.returned and _is_success(run) for run in self._last_runs())
+        for runs in self.runs.values():
+            if runs and not (runs[-1].returned and _is_success(runs[-1])):
+                return False
+        return True
 
     def is_excused(self, error: Exception) -> bool:
         """Whether its own breaker ignores the body's error, or takes it for an answer."""
@@ -157,5 +154,12 @@ def as_replay() -> Iterator[None]:
         yield
     finally:
         is_running.clear()  # A task that was started in the block may outlive it.
-        with suppress(ValueError):
-            skipped_in_gc(replaying.reset)(token)
+        _reset(replaying, token)
+
+
+@skipped_in_gc
+def _reset(variable: ContextVar[Any], token: Token[Any]) -> None:
+    try:
+        variable.reset(token)
+    except ValueError:
+        return  # Another task or thread is finalising the block, and its context never changed.

@@ -4,7 +4,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from tripwatch.breaker.guarded import Function, GuardedFunction, Watch
-from tripwatch.fallbacks.results import is_failed_response, is_lazy, is_pending
+from tripwatch.fallbacks.results import is_lazy, is_pending
 
 
 class Attempt(Watch):
@@ -23,9 +23,6 @@ class Attempt(Watch):
         self.args, self.kwargs = args, kwargs
         self.cache_keys: dict[object, tuple[object, int]] = {}
         self.id = deferred_id()
-
-    def is_good(self, result: object) -> bool:
-        return self.succeeded and not is_failed_response(result)
 
     def refuse_lazy(self, result: object) -> None:
         kind: type = type(result)

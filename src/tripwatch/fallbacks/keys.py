@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Hashable
 from datetime import datetime, time
 from decimal import Decimal
-from sys import getsizeof
 from typing import Any
 
 from tripwatch.fallbacks.results import is_lazy
@@ -49,6 +48,9 @@ def _hidden_from_equality(value: Any) -> object:
 
 def size_of(key: object) -> int:
     """About how many bytes a key takes. What its other objects refer to is not counted."""
-    if type(key) is tuple or type(key) is frozenset:
-        return getsizeof(key) + sum(map(size_of, key))
-    return 0 if key is None or isinstance(key, type) else getsizeof(key)
+    size, parts = 0, [key]
+    for part in parts:
+        if type(part) is tuple or type(part) is frozenset:
+            parts += part
+        size += 0 if isinstance(part, type) else part.__sizeof__()
+    return size

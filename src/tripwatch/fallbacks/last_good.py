@@ -5,13 +5,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple, Never
+from typing import Any, Never
 from weakref import WeakSet
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from tripwatch._fork import reset_after_fork
 from tripwatch.breaker.guarded import GuardedFunction
@@ -34,10 +34,9 @@ _CHOOSE = (
 _ticks = itertools.count()
 
 
-class _Entry(NamedTuple):
-    answer: Frozen | None
-    """None after a healthy "no", so that an older call that ends later cannot undo it."""
-    tick: int
+@dataclass(slots=True)
+class _Entry:
+    answer: Frozen
     stored_at: float
     weight: int
 
@@ -79,19 +78,22 @@ class LastGood(Handler[Never]):
             checks.function("key", key)
         checks.function("clock", clock)
         self._key, self._clock = key, clock
-        self._entries, self._lock = self._new_cache(), threading.RLock()
+        self._lock = threading.RLock()
         self._warned: WeakSet[GuardedFunction] = WeakSet()
+        self._empty()
         reset_after_fork(self)
 
-    def _new_cache(self) -> "TTLCache[object, _Entry]":
+    def _empty(self) -> None:
         # One capacity keeps both limits: an entry weighs at least its share of `max_bytes`.
-        capacity = self._max_bytes * self._max_size
-        return TTLCache(capacity, self._max_age, self._clock, attrgetter("weight"))
+        self._entries: TTLCache[object, _Entry] = TTLCache(
+            self._max_bytes * self._max_size, self._max_age, self._clock, attrgetter("weight")
+        )
+        self._dropped: LRUCache[int, int] = LRUCache(self._max_size)
 
     def after_fork(self) -> None:
         """Called in a forked child, which keeps the results if it safely can."""
         if not self._lock.acquire(blocking=False):  # Another thread was halfway through a change.
-            self._entries = self._new_cache()
+            self._empty()
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,16 +114,16 @@ class LastGood(Handler[Never]):
             self._warn(attempt, "no key can be made from the arguments and `key`", fault)
 
     def returned(self, attempt: Attempt, result: object) -> None:
-        if status_of(result) >= 400 and not is_failed_response(result):
-            self._drop(attempt)
-        if self not in attempt.cache_keys or not attempt.is_good(result):
-            return
-        try:
-            self._store(attempt, Frozen(result, _check_part))
-        except _FailedResponse:
-            return
-        except Exception as fault:
-            self._warn(attempt, "the result cannot be copied, or is over max_bytes", fault)
+        if status_of(result) >= 400:
+            if not is_failed_response(result):
+                self._drop(attempt)
+        elif self in attempt.cache_keys and attempt.succeeded:
+            try:
+                self._store(attempt, Frozen(result, _check_part))
+            except _FailedResponse:
+                pass
+            except Exception as fault:
+                self._warn(attempt, "the result cannot be copied, or is over max_bytes", fault)
 
     def raised(self, attempt: Attempt, error: Exception) -> None:
         if attempt.is_healthy_no(error):
@@ -129,25 +131,25 @@ class LastGood(Handler[Never]):
 
     def _drop(self, attempt: Attempt) -> None:
         if self in attempt.cache_keys:
-            with suppress(ValueError):  # The key alone is over `max_bytes`, so nothing is kept.
-                self._store(attempt, None)
-            del attempt.cache_keys[self]
+            key, _ = attempt.cache_keys.pop(self)
+            with self._lock:
+                self._entries.pop(key, None)
+                self._dropped[hash(key)] = next(_ticks)
 
-    def _store(self, attempt: Attempt, answer: Frozen | None) -> None:
+    def _store(self, attempt: Attempt, answer: Frozen) -> None:
         key, began = attempt.cache_keys[self]
-        size = size_of(key) + (answer.size if answer else 0)
-        weight = max(size * self._max_size, self._max_bytes)
-        entry = _Entry(answer, began if answer else next(_ticks), self._clock(), weight)
+        weight = max((size_of(key) + answer.size) * self._max_size, self._max_bytes)
         with self._lock:
-            if (old := self._entries.get(key)) is None or old.tick < entry.tick:
-                self._entries[key] = entry
+            # A call that began before a healthy "no" must not bring the answer back.
+            if self._dropped.get(hash(key), began) <= began:
+                self._entries[key] = _Entry(answer, self._clock(), weight)
 
     async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> Any:
         key, _ = attempt.cache_keys.get(self, (None, 0))
         try:
             with self._lock:
                 entry = self._entries.get(key)
-            if entry is not None and entry.answer is not None:
+            if entry is not None:
                 answer = entry.answer.copy()
                 fields[names.ANSWER_AGE] = round(self._clock() - entry.stored_at, 3)
                 return answer

@@ -1,7 +1,7 @@
 """What can be told from a function's result without using it up."""
 
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from functools import lru_cache
 from io import IOBase
 from typing import Any
@@ -31,14 +31,14 @@ def is_lazy(kind: type) -> bool:
 
 def status_of(result: Any) -> int:
     """The status of an HTTP response, or 0 for any other value."""
-    with suppress(Exception):  # Any attribute of a proxy may raise.
+    try:
         status = getattr(result, "status_code", None)
         # Many records have a `status` that has nothing to do with HTTP.
         if status is None and (hasattr(result, "headers") or hasattr(result, "body")):
             status = result.status
-        if isinstance(status, int) and 100 <= status < 600:
-            return status
-    return 0
+    except Exception:  # Any attribute of a proxy may raise.
+        return 0
+    return status if isinstance(status, int) and 100 <= status < 600 else 0
 
 
 def is_failed_response(result: object) -> bool:

@@ -222,3 +222,18 @@ def test_replay_waits_as_long_as_the_server_asks(queue, make_breaker, wall):
     breaker.force_open(), work(), work(), breaker.reset()
     failed = [wall.advance(wait) or queue.replay(rate=None).failed for wait in (0, 19, 1)]
     assert failed == [1, 0, 1]
+
+
+@on_sqlite
+def test_a_call_for_one_dead_host_neither_blocks_the_rest_nor_is_blamed(queue, make_breaker, wall):
+    own, hosts, sent = make_breaker("own"), {"dead": make_breaker(), "live": make_breaker()}, []
+    send = fallback(Defer(queue, name="send"))(
+        own(lambda host: hosts[host].call(sent.append, host))
+    )
+    own.force_open(), send("dead"), [send("live") for _ in range(50)], own.reset()
+    hosts["dead"].force_open()
+    for _ in range(20):
+        own.call(int), wall.advance(60), queue.replay(rate=None)
+    assert (sent, queue.depth().set_aside) == (["live"] * 50, 0)
+    hosts["dead"].reset(), wall.advance(60)
+    assert queue.replay() == Replayed(done=1)

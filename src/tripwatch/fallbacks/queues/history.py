@@ -40,7 +40,7 @@ class History:
         self.paused_until = now + min(retry_after, LONGEST_RETRY_AFTER)
         self._successes, self._checked_at = self.function.count_successes(), now
 
-    def is_bad(self, call: DeferredCall) -> bool:
+    def fails_alone(self, call: DeferredCall) -> bool:
         """Whether a call that has just failed again did so while other calls work.
 
         One outage cannot give a failure, a success and a failure. A rate limit can, so the first

@@ -30,6 +30,7 @@ from tripwatch.fallbacks.queues.options import Options
 from tripwatch.fallbacks.queues.pacer import Pacer
 from tripwatch.fallbacks.queues.record import DeferredCall
 from tripwatch.fallbacks.queues.storage import Storage
+from tripwatch.fallbacks.results import is_failed_response
 from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
@@ -184,7 +185,7 @@ class _Replay:
             else:
                 result = await asyncio.to_thread(run) if self._pacer.on_loop else run()
         attempt.refuse_lazy(result)
-        return attempt.is_good(result)
+        return attempt.succeeded and not is_failed_response(result)
 
     async def _settle(
         self,
@@ -204,38 +205,36 @@ class _Replay:
             self._report(call, fields, REJECTED)
         else:
             fields[ERROR_TYPE] = "failed_result" if error is None else error_type_of(error)
-            failures, now = self._count_failures(call, history, attempt, error)
-            outcome = FAILED if failures > call.failures else POSTPONED
-            call = replace(
-                call,
-                failures=failures,
-                not_before=now + history.rest(failures),
-                reason=_reason(failures, fields[ERROR_TYPE]),
-            )
-            is_last = outcome == FAILED and failures >= self._options.max_failures
+            before, call = call.failures, self._after_failure(call, history, attempt, error)
+            call = replace(call, reason=_reason(call.failures, fields[ERROR_TYPE]))
+            outcome = FAILED if call.failures > before else POSTPONED
+            is_last = outcome == FAILED and call.failures >= self._options.max_failures
             moved = await self._io(
                 partial(self._cursor.move, SET_ASIDE if is_last else WAITING, call)
             )
             self._report(call, fields, SET_ASIDE if is_last and moved else outcome)
 
-    def _count_failures(
+    def _after_failure(
         self, call: DeferredCall, history: History, attempt: Attempt, error: BaseException | None
-    ) -> tuple[int, float]:
-        """How many failures count against a call that has just failed, and the time."""
-        now = self._options.clock()
+    ) -> DeferredCall:
+        """The call, with this failure counted if it is the call's fault, and its rest set."""
+        now, failures = self._options.clock(), call.failures
         if error is not None and _is_calls_own(error, attempt):
-            return call.failures + 1, now
-        in_outage = (error is not None and is_rejection(error)) or not history.function.is_closed()
-        retry_after = (
-            known.retry_after if error is not None and (known := recognise(error)) else 0.0
-        )
-        is_bad = not (in_outage or retry_after) and history.is_bad(call)
+            return replace(call, failures=failures + 1, not_before=now + history.rest(failures + 1))
+        retry_after = known.retry_after if error is not None and (known := recognise(error)) else 0
+        is_closed = history.function.is_closed()
+        fails_alone = is_closed and not retry_after and history.fails_alone(call)
+        met_open_circuit = error is not None and is_rejection(error)
         history.failed(now, retry_after)
         self._failed_functions.add(call.function)
-        if in_outage or history.streak >= LONGEST_STREAK:
+        if met_open_circuit and fails_alone:
+            # Something that only this call needs is down, so it makes way without being blamed.
+            return replace(call, not_before=now + history.rest(failures + 1))
+        if met_open_circuit or not is_closed or history.streak >= LONGEST_STREAK:
             self._blocked.add(call.function)
-        # A bad call's first failure counts too, now that it is known not to have been an outage.
-        return max(call.failures + 1, 2) if is_bad else call.failures, now
+        if fails_alone:  # Its first failure counts too, now that it is known to be no outage.
+            failures = max(failures + 1, 2)
+        return replace(call, failures=failures, not_before=now + history.rest(failures))
 
     def _fields(self, call: DeferredCall) -> dict[str, Any]:
         return {
