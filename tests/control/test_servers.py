@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from proofs.workers import kill_and_replace
 from tests.control.program import Scrape
 from tests.control.servers import Server
 from tests.grafana.receiver import receiving
@@ -75,3 +76,8 @@ def test_preloaded_gevent_workers_with_a_store_serve_share_and_exit(
         assert "/v1/traces" in {post.path for post in collector.posts}
         assert "Thread(tripwatch" not in server.log
         assert "local commands cannot" not in server.log
+
+
+def test_a_real_prometheus_counts_the_calls_of_workers_that_are_killed_under_load(tmp_path):
+    with Server("gunicorn --preload", tmp_path) as server:
+        assert kill_and_replace(server, tmp_path, kills=4)["counted"] > 0
