@@ -1,6 +1,6 @@
 """What local control and the shared Prometheus port cost, with four workers.
 
-    python -m benchmarks.control
+python -m benchmarks.control
 """
 
 import os
@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 import httpx
 
+from benchmarks.table import print_table
 from tests.control.program import Program
 from tests.support import free_port
 from tripwatch.control.local import LocalService
@@ -38,9 +39,8 @@ def measure(breakers):
     with ExitStack() as stack:
         workers = [stack.enter_context(Program(code)) for _ in range(WORKERS)]
         url, pages = f"http://127.0.0.1:{port}/metrics", []
-        scrape = best_of(4, lambda: pages.append(httpx.get(url, trust_env=False, timeout=60).text))
+        scrape = best_of(3, lambda: pages.append(httpx.get(url, trust_env=False, timeout=60).text))
         late = sum(line.endswith(" 0") for line in pages[-1].splitlines() if "_up{" in line)
-        time.sleep(5)  # A late worker is still collecting.
         status = best_of(4, LocalService(f"shop{breakers}").circuits)
         # One call in each second makes the worker save as often as it ever does.
         cpu = workers[0].do(f"""
@@ -50,13 +50,11 @@ def measure(breakers):
             result = (time.process_time() - began) / {WATCHED}
         """)
     samples = pages[-1].count("\n")
-    return f"| {breakers:,} | {samples:,} | {scrape:.2f} | {late} | {status:.3f} | {cpu:.1%} |"
+    return breakers, samples, scrape, late, status * 1000, f"{cpu:.1%}"
 
 
 if __name__ == "__main__":
-    print("| breakers | lines | scrape, s | late workers | status, s | CPU between scrapes |")
-    print("|---|---|---|---|---|---|")
+    header = "breakers", "lines", "scrape, s", "late workers", "status, ms", "CPU between scrapes"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRIPWATCH_RUN_DIR"] = folder
-        for breakers in (10, 200, 2000):
-            print(measure(breakers), flush=True)
+        print_table("Four workers on one port", header, map(measure, (10, 200, 2000)))

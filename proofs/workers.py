@@ -1,6 +1,6 @@
 """Kills and replaces workers under load, and checks a real Prometheus against the calls made.
 
-    python -m proofs.workers [--kills 10] [SERVER ...]
+python -m proofs.workers [--kills 10] [SERVER ...]
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """The shared port, with workers that the test starts and ends itself."""
 
+import re
 import socket
 import subprocess
 
@@ -7,6 +8,7 @@ import pytest
 
 from tests.control.program import Scrape
 from tests.support import eventually, free_port, require
+from tripwatch.export import slots
 
 
 @pytest.fixture
@@ -53,6 +55,33 @@ def test_a_stopped_worker_is_named_even_if_it_opened_the_port(start, shop, port)
     scrape = Scrape(port)
     assert scrape.by("pid", "tripwatch_worker_up") == {str(first.pid): 0, str(second.pid): 1}
     assert scrape.total("calls_total") == 7
+
+
+def test_a_worker_whose_collection_hangs_is_named_and_its_last_values_stand(start, shop, port):
+    hung, other = start(f"{shop}; call(prices, 5)"), start(shop)
+    Scrape(port)
+    hung.do("""
+        from opentelemetry import metrics
+
+        metrics.get_meter("app").create_observable_gauge("slow", [lambda _: time.sleep(99)])
+    """)
+    scrape = Scrape(port)
+    assert scrape.by("pid", "tripwatch_worker_up") == {str(hung.pid): 0, str(other.pid): 1}
+    assert scrape.total("calls_total") == 5
+
+
+def test_a_slot_keeps_what_its_worker_stops_reporting_up_to_a_limit(tmp_path, monkeypatch):
+    def save(*names):
+        slot = slots.Slot(tmp_path)
+        for name in names:
+            page = f'# HELP n_total N\n# TYPE n_total counter\nn_total{{name="{name}"}} 1.0\n'
+            slot.save(page, tmp_path / "1-a.sock", is_worker=True)
+        slot.close()
+        return re.findall(r'name="(.)".* (\d)', slots.render(tmp_path, {}))
+
+    monkeypatch.setattr(slots, "MOST_INHERITED", 2)
+    assert save("a", "b", "c", "a") == [("b", "1"), ("c", "1"), ("a", "1")]
+    assert save("c", "d") == [("a", "1"), ("c", "2"), ("d", "1")]
 
 
 def test_a_worker_that_starts_while_the_only_other_is_stopped_joins_later(start, shop, port):

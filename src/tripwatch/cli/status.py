@@ -23,6 +23,7 @@ _COLOURS = {
     "open": "red",
     "half-open": "yellow",
     "throttled": "yellow",
+    "ramping": "yellow",
     "forced": "magenta",
     "shadow": "cyan",
     "closed": "green",
@@ -119,7 +120,7 @@ def _state(circuit: CircuitStatus) -> str:
     elif circuit.state == "closed" and circuit.shadow and circuit.hosts_not_closed:
         state = "open"  # A shadow has no vote, so the fleet's circuit stays closed.
     elif circuit.state == "closed" and circuit.admitted_share is not None:
-        state = "throttled"
+        state = "throttled" if circuit.reason else "ramping up"
     return f"shadow {state}" if circuit.shadow else state
 
 

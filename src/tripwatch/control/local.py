@@ -13,9 +13,6 @@ from tripwatch.control.overrides import Override
 from tripwatch.control.reports import CircuitReport
 from tripwatch.control.service import CircuitStatus, HostReport, Service, ServiceError, summarise
 
-TIMEOUT = 0.9
-"""For each of a command's two requests."""
-
 
 def running_services() -> list[str]:
     return [
@@ -56,7 +53,7 @@ class LocalService(Service):
             self._ask(list(set(sockets.processes_in(folder)) - self._unanswered), "overrides")
 
     def _ask(self, processes: list[Path], question: str) -> list[sockets.Message]:
-        replies = list(sockets.ask(processes, {"ask": question}, TIMEOUT))
+        replies = list(sockets.ask(processes, {"ask": question}))
         self._unanswered |= {reply.process for reply in replies if reply.message is None}
         self.unanswered = sorted(map(sockets.pid_of, self._unanswered))
         return [reply.message for reply in replies if reply.message]

@@ -24,7 +24,7 @@ class CircuitReport:
     rejected: int = 0
     trace_id: str | None = None
     admitted_share: float | None = None
-    """Only while a closed circuit turns some calls away."""
+    """Only while a closed circuit is throttled or ramping up."""
     retry_after: float | None = None
 
     @property
@@ -65,7 +65,9 @@ def report_on(snapshots: Iterable[tuple[SharedCircuit, Snapshot]]) -> dict[str, 
 
 
 def _report(snapshot: Snapshot, shadow: bool) -> CircuitReport:
-    share = snapshot.admitted_share if snapshot.state == "closed" else None
+    share = 1.0 if snapshot.admitted_share is None else snapshot.admitted_share
+    is_closed = snapshot.state == "closed" and snapshot.mode is not Mode.FORCED
+    is_limited = is_closed and (share < 1 or snapshot.reason is not None)
     return CircuitReport(
         state=f"{'forced_' * (snapshot.mode is Mode.FORCED)}{snapshot.state}",
         shadow=shadow,
@@ -74,6 +76,6 @@ def _report(snapshot: Snapshot, shadow: bool) -> CircuitReport:
         since=snapshot.since,
         rejected=snapshot.rejected,
         trace_id=snapshot.trace_id,
-        admitted_share=None if share is None or share >= 1 else round(share, 3),
+        admitted_share=round(share, 3) if is_limited else None,
         retry_after=snapshot.retry_after,
     )

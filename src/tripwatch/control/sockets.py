@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tripwatch._threads import start_thread
 
-TIMEOUT = 1.5
-"""How long a process has to answer."""
+TIMEOUT = 0.9
+"""How long a process has to answer. A command or a scrape asks twice."""
 LARGEST_REQUEST = 4096
 LARGEST_REPLY = 32 * 2**20
 

@@ -20,6 +20,7 @@ from opentelemetry.sdk.metrics.export import MetricReader
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
 from tripwatch._fork import PerProcess, on_fork
+from tripwatch.breaker.circuit import live_circuits
 from tripwatch.control import sockets
 from tripwatch.control.agent import Agent, count_calls, start_agent
 from tripwatch.export import sdk, slots
@@ -33,6 +34,10 @@ with needs_extra("prometheus"):
 SAVE_INTERVAL = 1.0
 SAVE_CPU_SHARE = 0.01
 """Saves between scrapes come less often where they would take more than this of a core."""
+CPU_PER_BREAKER = 0.001
+"""Roughly the seconds that the SDK and the client library take to collect one breaker."""
+LONGEST_SAVE = 7.0
+"""By default Prometheus gives up on a scrape after 10 s."""
 BIND_ATTEMPTS = 5
 
 
@@ -80,6 +85,8 @@ class SharedPort:
         self._name = quote(f"{host}-{port}", safe="")
         self._listener: socket.socket | None = None
         self._slot: slots.Slot | None = None
+        self._cpu = 0.0
+        """The seconds of CPU that the last save took."""
         self._lock = PerProcess(threading.Lock)
         agent.handlers[f"share {self._name}"] = lambda request: self._listener or {}
 
@@ -116,55 +123,70 @@ class SharedPort:
         return is_unsure
 
     def start(self) -> None:
+        self._agent.handlers[f"time {self._name}"] = lambda request: {"seconds": self._time_limit()}
         self._agent.handlers[f"save {self._name}"] = lambda request: self._save()
-        self._start_thread()
-        on_fork(self._start_thread)
+        self._start_threads()
+        on_fork(self._start_threads)
         on_exit(self._stop)
 
-    def _start_thread(self) -> None:
+    def _start_threads(self) -> None:
         if self._slot is not None:
             self._slot.close()  # It is the parent's.
-        self._slot, self._saved_calls, self._save_at = None, -1, time.monotonic() + SAVE_INTERVAL
-        self._agent.keep_doing(self._step)
+        self._slot, self._saved_calls = None, -1
+        self._agent.keep_doing(self._answer_one)
+        self._agent.keep_doing(self._save_when_due)
 
-    def _step(self) -> None:
+    def _answer_one(self) -> None:
         if self._listener is None or self._has_lost_its_workers():
             time.sleep(1.0)
             if self._listener is None:
                 self.open()
         else:
-            sockets.accept_one(self._listener, lambda connection: _Scrape(connection, self._scrape))
-        # A worker that is killed loses only the calls since its last save.
-        if time.monotonic() >= self._save_at:
-            began = time.thread_time()
-            if count_calls() != self._saved_calls:
-                self._save()
-            pause = (time.thread_time() - began) / SAVE_CPU_SHARE
-            self._save_at = time.monotonic() + max(SAVE_INTERVAL, pause)
+            sockets.accept_one(self._listener, lambda client: _Scrape(client, self._scrape))
+
+    def _save_when_due(self) -> None:
+        """A worker that is killed loses only the calls since its last save."""
+        time.sleep(max(SAVE_INTERVAL, self._cpu / SAVE_CPU_SHARE))
+        if count_calls() != self._saved_calls:
+            self._save()
 
     def _has_lost_its_workers(self) -> bool:
         """A master cannot show workers that have changed their user, so it leaves them the port."""
         return self._agent.is_master() and not self._agent.others()
 
+    def _time_limit(self) -> float:
+        """How long a save may take before it counts as hung. It shares the CPU with the others'."""
+        cpu = max(self._cpu, CPU_PER_BREAKER * len(live_circuits()))
+        return min(sockets.TIMEOUT + 10 * cpu, LONGEST_SAVE)
+
     def _save(self) -> sockets.Message:
         lock = self._lock.value
         # Without a limit, each scrape would leave a thread behind a collection that hangs.
-        if self._listener is None or not lock.acquire(timeout=sockets.TIMEOUT):
+        if self._listener is None or not lock.acquire(timeout=self._time_limit()):
             return {"error": "busy"}
         try:
+            began = time.thread_time()
             if self._slot is None or not self._slot.exists():
                 self._slot = slots.Slot(self._folder)
             self._saved_calls = count_calls()
             exposition = generate_latest().decode()
             self._slot.save(exposition, self._agent.own_socket(), not self._agent.is_master())
+            self._cpu = time.thread_time() - began
         finally:
             lock.release()
         return {}
 
     def _scrape(self) -> str:
         folder = self._folder
-        replies = sockets.ask(sockets.processes_in(folder.parent), {"ask": f"save {self._name}"})
-        return slots.render(folder, {each.process: each.message is not None for each in replies})
+        # The first request finds the workers that are stopped, which then get no more time.
+        replies = list(
+            sockets.ask(sockets.processes_in(folder.parent), {"ask": f"time {self._name}"})
+        )
+        limits = {each.process: each.message["seconds"] for each in replies if each.message}
+        stopped = [each for each in replies if each.message is None]
+        saves = sockets.ask(limits, {"ask": f"save {self._name}"}, max(limits.values(), default=0))
+        has_answered = {each.process: each.message is not None for each in (*stopped, *saves)}
+        return slots.render(folder, has_answered)
 
     def _stop(self) -> None:
         with suppress(Exception):
