@@ -26,7 +26,11 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+# tests/http/test_sdks.py runs sdks.md, with stand-ins for the cloud services.
+SCRIPTS = [page for page in PAGES if examples(page) and page.name != "sdks.md"]
+
+
+@pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     code = examples(page)
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OTEL_")}
