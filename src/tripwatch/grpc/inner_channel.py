@@ -1,5 +1,6 @@
 """What our sync channels put beneath the interceptor, to do what an interceptor cannot."""
 
+import threading
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -33,7 +34,12 @@ class InnerChannel:
             if not isinstance(requests, Requests) or requests.guarded.idle_timeout is None:
                 return method.with_call(requests, **options)
             call = PendingCall(method.future(requests, **options), requests.guarded)
+            ended = threading.Event()
+            call.add_done_callback(lambda _: ended.set())
             try:
+                # `result` would wake for each request sent. Short waits let Ctrl-C in on Windows.
+                while not (ended.wait(0.1) or call.done()):
+                    pass
                 return call.result(), call
             finally:
                 call.cancel()  # The wait may have been interrupted, as by Ctrl-C.
