@@ -45,13 +45,14 @@ class AioUploadNoOp(grpc.aio.StreamUnaryClientInterceptor):
 class Sync:
     def __init__(self, target: str, stack: ExitStack) -> None:
         self.target, self.stack = target, stack
+        # Interceptors are compared over one connection, since no two cost quite the same.
+        self.channel = stack.enter_context(grpc.insecure_channel(target))
 
     def connect(self, breakers: Any) -> Any:
         """Our channel, or with a list of interceptors or None, gRPC's own."""
         if isinstance(breakers, CircuitBreaker | BreakerGroup):
             return self.stack.enter_context(tripwatch.grpc.insecure_channel(self.target, breakers))
-        channel = self.stack.enter_context(grpc.insecure_channel(self.target))
-        return grpc.intercept_channel(channel, *(breakers or [SyncNoOp()]))
+        return grpc.intercept_channel(self.channel, *(breakers or [SyncNoOp()]))
 
     def unary(self, channel: Any) -> Batch:
         echo = channel.unary_unary(ECHO)
@@ -147,6 +148,7 @@ def rows(name: str, client: Sync | Aio) -> Iterator[tuple[object, ...]]:
     for messages, times in (20, 3), (200, 1):
         work = partial(client.stream, messages)
         yield compare(f"stream of {messages}, each message", work, plain, times, messages)
+    yield compare("upload of 1, with `timeout`", partial(client.upload, 1), timed, times=10)
     upload = partial(client.upload, 100)
     yield compare("upload of 100, each message", upload, plain, 1, 100)
     yield compare("upload of 100, each message, with `timeout`", upload, timed, 1, 100)
