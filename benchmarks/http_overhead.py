@@ -2,39 +2,45 @@
 
 import asyncio
 import multiprocessing
+import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import aiohttp
+import boto3
 import httpx
+import httpx2
 import requests
 from aiohttp import web
+from botocore.config import Config
 
 from benchmarks.table import print_table
 from benchmarks.timing import Batch, cpu_times, repeat
 from tripwatch import BreakerGroup, CircuitBreaker, RejectedError
 from tripwatch.adapter import Breakers
+from tripwatch.http import botocore
 from tripwatch.http.aiohttp import BreakerMiddleware
 from tripwatch.http.httpx import guard_client
 from tripwatch.http.requests import BreakerAdapter
 
 # Bytes in the body, and requests in a round.
-SIZES = {100: 200, 100_000: 100, 1_000_000: 30}
+SIZES = {100: 60, 100_000: 30, 1_000_000: 10}
 
 runner = asyncio.Runner()
 closers: list[Callable[[], Awaitable[object]]] = []
 
 
 def serve(listener: socket.socket) -> None:
-    bodies = {f"/{size}": bytes(size) for size in SIZES}
+    bodies = {str(size): bytes(size) for size in SIZES}
 
     async def answer(request: web.Request) -> web.Response:
-        return web.Response(body=bodies[request.path])
+        return web.Response(body=bodies[request.match_info["size"]])
 
     app = web.Application()
-    app.router.add_get("/{size}", answer)
+    app.router.add_get("/bucket/{size}", answer)
     web.run_app(app, sock=listener, print=None, access_log=None, shutdown_timeout=0.1)
 
 
@@ -55,15 +61,15 @@ def repeat_async(get: Callable[[], Awaitable[object]]) -> Batch:
     return lambda times: runner.run(batch(times))
 
 
-def with_httpx(breakers: Breakers | None, url: str) -> Batch:
-    client = httpx.Client(trust_env=False)
+def with_httpx(package: Any, breakers: Breakers | None, url: str) -> Batch:
+    client = package.Client(trust_env=False)
     if breakers is not None:
         guard_client(client, breakers)
     return repeat_sync(partial(client.get, url))
 
 
-def with_async_httpx(breakers: Breakers | None, url: str) -> Batch:
-    client = httpx.AsyncClient(trust_env=False)
+def with_async_httpx(package: Any, breakers: Breakers | None, url: str) -> Batch:
+    client = package.AsyncClient(trust_env=False)
     if breakers is not None:
         guard_client(client, breakers)
     closers.append(client.aclose)
@@ -92,11 +98,29 @@ def with_aiohttp(breakers: Breakers | None, url: str) -> Batch:
     return repeat_async(get)
 
 
-CLIENTS = {
-    "httpx": with_httpx,
-    "httpx, async": with_async_httpx,
+def with_boto3(breakers: Breakers | None, url: str) -> Batch:
+    endpoint, bucket, key = url.rsplit("/", 2)
+    client = boto3.client(
+        "s3",
+        endpoint_url=endpoint,
+        region_name="us-east-1",
+        aws_access_key_id="dummy",
+        aws_secret_access_key="dummy",
+        config=Config(proxies={}),
+    )
+    if breakers is not None:
+        botocore.guard_client(client, breakers)
+    return repeat_sync(lambda: client.get_object(Bucket=bucket, Key=key)["Body"].read())
+
+
+CLIENTS: dict[str, Callable[[Breakers | None, str], Batch]] = {
+    "httpx": partial(with_httpx, httpx),
+    "httpx, async": partial(with_async_httpx, httpx),
+    "httpx2": partial(with_httpx, httpx2),
+    "httpx2, async": partial(with_async_httpx, httpx2),
     "requests": with_requests,
     "aiohttp": with_aiohttp,
+    "boto3": with_boto3,
 }
 
 
@@ -109,14 +133,15 @@ def measure(client: str, port: int, size: int) -> list[object]:
         "group": BreakerGroup("hosts", timeout=30, max_concurrent=100),
         "rejected": shut,
     }
-    url = f"http://127.0.0.1:{port}/{size}"
+    url = f"http://127.0.0.1:{port}/bucket/{size}"
     batches = {name: CLIENTS[client](breakers, url) for name, breakers in setups.items()}
-    took = cpu_times(batches, times=SIZES[size], rounds=11)
+    took = cpu_times(batches, times=SIZES[size], rounds=31)
     bare = took["bare"]
     return [client, size, bare, took["breaker"] / bare, took["group"] / bare, took["rejected"]]
 
 
 def main() -> None:
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     with socket.create_server(("127.0.0.1", 0)) as listener, runner:
         server = multiprocessing.Process(target=serve, args=(listener,), daemon=True)
         server.start()

@@ -160,3 +160,25 @@ def test_a_missing_client_names_its_extra(client):
             print(error)
     """)
     assert f"tripwatch[{client}]" in done.stdout
+
+
+def test_a_read_timeout_that_is_set_after_the_head_still_applies(server, make_breaker):
+    server.does(Handler.begin_body, Handler.hang)
+    with (
+        guard_client(httpx.Client(timeout=600), make_breaker()) as client,
+        client.stream("GET", server.url) as response,
+        pytest.raises(httpx.ReadTimeout),
+    ):
+        response.request.extensions["timeout"]["read"] = 0.05  # The Anthropic SDK does this.
+        response.read()
+
+
+def test_an_outer_breakers_timeout_passes_through_an_inner_breaker(server, make_breaker):
+    inner, outer = make_breaker("inner"), make_breaker("outer", timeout=0.1)
+    server.does(Handler.begin_body, Handler.hang)
+    with (
+        guard_client(guard_client(httpx.Client(timeout=600), inner), outer) as client,
+        pytest.raises(httpx.TimeoutException),
+    ):
+        client.get(server.url)
+    assert counts(inner) == counts(outer) == {"timeout": 1}

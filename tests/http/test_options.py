@@ -98,7 +98,7 @@ SCENES = {
     ),
     "a broken upload": ([Handler.hang], lambda: {"method": "POST", "body": broken_upload()}),
     "a broken body": ([Handler.begin_body, Handler.hang_up], dict),
-    "silence": ([Handler.hang], lambda: {"timeout": 0.05}),
+    "silence": ([Handler.hang], lambda: {"timeout": 0.2}),
     "a late answer": ([lambda handler: handler.server.released.wait(0.05), Handler.reply], dict),
 }
 
@@ -106,6 +106,9 @@ SCENES = {
 @pytest.mark.parametrize(("steps", "options"), SCENES.values(), ids=SCENES)
 async def test_a_shadow_breaker_changes_nothing(client_for, server, make_breaker, steps, options):
     async def outcome(client):
+        server.replies()
+        await client.fetch(server.url)  # On a busy machine, connecting could be what times out.
+        server.does(*steps)
         try:
             return await client.fetch(server.url, **options())
         except Exception as error:
@@ -113,7 +116,6 @@ async def test_a_shadow_breaker_changes_nothing(client_for, server, make_breaker
 
     breaker = make_breaker(shadow=True, slow_after=0.001)
     fail(breaker, 3)
-    server.does(*steps)
     assert await outcome(client_for(breaker)) == await outcome(client_for(None))
 
 

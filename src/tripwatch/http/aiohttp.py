@@ -2,8 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ __all__ = ["BreakerMiddleware", "CircuitOpenError", "ConcurrencyLimitError", "is
 
 # The attribute of a request that lists the breakers which have admitted it, so none counts twice.
 _MARK = "tripwatch_breakers"
+_IN_MEMORY = (bytes, aiohttp.BytesPayload)
 
 
 class _Rejection(Rejection, aiohttp.ClientConnectorError):
@@ -74,14 +75,22 @@ class BreakerMiddleware:
         try:
             setattr(request, _MARK, (*outer, breakers))
             with exchange.permit.active():
-                response = await _send(request, handler, exchange)
+                # Most requests need neither hooks nor a timer, which would double our cost.
+                is_upload = not isinstance(request.body, _IN_MEMORY)
+                if is_upload or internals.must_wait_for_pool(request):
+                    response = await _send_with_hooks(request, handler, exchange)
+                elif exchange.timeout is not None:
+                    response = await _send_in_time(request, handler, exchange)
+                else:
+                    response = await handler(request)
         except BaseException as error:
             exchange.record_error(error)
             raise
         finally:
             setattr(request, _MARK, outer)
-        connection, is_complete = response.connection, response.content.is_eof()
-        if exchange.timeout is not None and connection and not is_complete:
+        is_complete = response.content.is_eof()
+        connection = None if is_complete else response.connection
+        if connection and exchange.timeout is not None:
             _limit_body(response, connection, exchange)
         exchange.record_head(response, response.status, response.headers, is_complete)
         if exchange.awaits_body and connection:
@@ -120,29 +129,23 @@ def _is_server_fault(error: Exception) -> bool:
 # The request
 
 
-def _send(
+async def _send_with_hooks(
     request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType, exchange: Exchange
-) -> Awaitable[aiohttp.ClientResponse]:
-    is_queued = internals.must_wait_for_pool(request)
-    has_producer = not isinstance(request.body, bytes | aiohttp.BytesPayload)
-    if exchange.timeout is None and not is_queued and not has_producer:
-        return handler(request)
+) -> aiohttp.ClientResponse:
+    with _watching_pool(request, exchange), _watching_upload(request.body, exchange):
+        return await _send_in_time(request, handler, exchange)
 
-    async def send() -> aiohttp.ClientResponse:
-        with ExitStack() as hooks:
-            if is_queued:
-                hooks.enter_context(_watching_pool(request, exchange))
-            if has_producer:
-                hooks.enter_context(_watching_upload(request.body, exchange))
-            try:
-                async with asyncio.timeout(exchange.timeout) as deadline:
-                    return await handler(request)
-            except TimeoutError as error:
-                if not deadline.expired():
-                    raise
-                raise aiohttp.ServerTimeoutError(f"no response in {exchange.timeout} s") from error
 
-    return send()
+async def _send_in_time(
+    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType, exchange: Exchange
+) -> aiohttp.ClientResponse:
+    try:
+        async with asyncio.timeout(exchange.timeout) as deadline:
+            return await handler(request)
+    except TimeoutError as error:
+        if not deadline.expired():
+            raise
+        raise aiohttp.ServerTimeoutError(f"no response in {exchange.timeout} s") from error
 
 
 @contextmanager
@@ -174,6 +177,9 @@ _POOL_EVENTS.freeze()
 @contextmanager
 def _watching_upload(payload: Any, exchange: Exchange) -> Iterator[None]:
     """A payload runs the caller's code, and waits for the server only when it calls the writer."""
+    if isinstance(payload, _IN_MEMORY):
+        yield
+        return
     write_payload = payload.write_with_length
 
     async def write_with_length(writer: Any, length: int | None) -> None:

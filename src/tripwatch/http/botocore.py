@@ -5,12 +5,11 @@ error from that event, as it would one from `before-send`.
 """
 
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 from weakref import WeakSet
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
-from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router
+from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router, origin_of
 
 with needs_extra("botocore"):
     from botocore import exceptions as aws_errors
@@ -101,10 +100,7 @@ class Handlers:
         self.slot = f"tripwatch-{id(router.breakers)}"
 
     def admit(self, request: Any, operation_name: str, **_: object) -> None:
-        url = urlsplit(request.url)
-        attempt = _Attempt(
-            self._router, request, request.method, url.scheme, url.hostname, url.port
-        )
+        attempt = _Attempt(self._router, request, request.method, *origin_of(request.url))
         attempt.operation = operation_name
         attempt.pause()  # In the "adaptive" retry mode, botocore may now hold the request back.
         request.context[self.slot] = attempt

@@ -9,8 +9,10 @@ and may last as long as it likes.
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from time import monotonic
 from typing import Any, TypeAlias
+from urllib.parse import SplitResult, urlsplit
 
 from tripwatch import (
     BreakerGroup,
@@ -56,6 +58,27 @@ class Rejection(RejectedError):
         # The request is left out: it holds credentials, and perhaps a file or a lock.
         state = {key: value for key, value in vars(self).items() if key.strip("_") != "request"}
         return *super().__reduce__()[:2], state
+
+
+def shorter(timeout: Any, limit: float | None) -> Any:
+    """The shorter of a caller's timeout and a limit, either of which may be None."""
+    if timeout is None or limit is None:
+        return limit if timeout is None else timeout
+    # Anything but a number is left for the client to refuse.
+    return min(timeout, limit) if isinstance(timeout, int | float) else timeout
+
+
+def origin_of(url: str) -> tuple[str, str | None, int | None]:
+    """A URL's scheme, host and port. Raises `ValueError` if it is not valid."""
+    parts = urlsplit(url)
+    return _origin(parts.scheme, parts.netloc)
+
+
+@lru_cache(maxsize=256)
+def _origin(scheme: str, netloc: str) -> tuple[str, str | None, int | None]:
+    # Parsing these for each request would be a tenth of what guarding costs.
+    parts = SplitResult(scheme, netloc, "", "", "")
+    return scheme, parts.hostname, parts.port
 
 
 class Router:
@@ -169,10 +192,7 @@ class Exchange:
 
     def shorten(self, timeout: Any) -> Any:
         """The shorter of the caller's timeout and the breaker's."""
-        if timeout is None or self.timeout is None:
-            return self.timeout if timeout is None else timeout
-        # Anything but a number is left for the client to refuse.
-        return min(timeout, self.timeout) if isinstance(timeout, int | float) else timeout
+        return shorter(timeout, self.timeout)
 
     def time_for_body(self) -> float:
         """How much of `timeout` is left. Ask as soon as the head of the response has come."""

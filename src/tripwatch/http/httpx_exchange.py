@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from tripwatch import CircuitOpenError, ConcurrencyLimitError
-from tripwatch.http.exchange import LATE_BODY, Exchange, Router
+from tripwatch.http.exchange import LATE_BODY, Exchange, Router, shorter
 
 # HTTP/2 sends this many bytes of an upload before it must wait for the server to ask for more.
 _HTTP2_WINDOW = 65_535
@@ -39,14 +39,12 @@ class HttpxExchange(Exchange):
     def __enter__(self) -> Self:
         request, httpx = self._request, self._library.module
         self._extensions, self._stream = request.extensions, request.stream
-        self._callers_timeouts = request.extensions.get("timeout", {})
-        self._timeouts = timeouts = _Timeouts(self._callers_timeouts)
-        timeouts.exchange = self
+        callers = request.extensions.get("timeout", {})
+        self._timeouts = timeouts = _Timeouts(callers)
+        timeouts.exchange, timeouts.callers = self, callers
         must_watch_upload = not isinstance(request.stream, httpx.ByteStream)
         if self.timeout is not None:
-            for wait in ("connect", "read", "write", "pool"):
-                timeouts[wait] = self.shorten(self._callers_timeouts.get(wait))
-            timeouts.error, timeouts.max_silence = httpx.ReadTimeout, self.timeout
+            timeouts.limit_all(self.timeout, httpx.ReadTimeout)
             must_watch_upload = must_watch_upload or sum(map(len, request.stream)) > _HTTP2_WINDOW
         request.extensions = {**request.extensions, "timeout": timeouts}
         if must_watch_upload:
@@ -79,24 +77,23 @@ class HttpxExchange(Exchange):
             self.record_end()
 
     def _limit_body(self, response: Any) -> None:
-        timeouts, headers = self._timeouts, response.headers
-        timeouts["read"] = self.idle_timeout(self._callers_timeouts.get("read"), headers)
-        timeouts.max_silence, timeouts.silent_since = self.idle_timeout(None, headers) or inf, None
+        timeouts = self._timeouts
+        timeouts.read_limit, timeouts.silent_since = self.idle_timeout(None, response.headers), None
         if type(response) is self._library.module.Response:
             response.__class__ = self._library.unread_response
             response.extensions[__name__] = timeouts, self.time_for_body()
 
     def judge(self, error: Exception) -> None:
-        httpx = self._library.module
+        httpx, callers = self._library.module, dict(self._timeouts.callers)
         if isinstance(
             error, httpx.PoolTimeout | httpx.LocalProtocolError | httpx.UnsupportedProtocol
         ):
             self.permit.ignore(error)
         elif isinstance(error, httpx.ConnectTimeout):
-            self.record_timeout(error, self._callers_timeouts.get("connect"), is_connect=True)
+            self.record_timeout(error, callers.get("connect"), is_connect=True)
         elif isinstance(error, httpx.TimeoutException | TimeoutError):
             wait = "write" if isinstance(error, httpx.WriteTimeout) else "read"
-            self.record_timeout(error, self._callers_timeouts.get(wait), is_connect=False)
+            self.record_timeout(error, callers.get(wait), is_connect=False)
         elif isinstance(error, httpx.HTTPError | ConnectionError):
             self.permit.record_error(error)
         else:
@@ -113,12 +110,26 @@ class _Timeouts(dict[str, float | None]):
     connection, but "read" is looked up again each time that data comes for one of those.
     """
 
+    callers: dict[str, float | None]
+    """Each lookup reads these again, since the Anthropic SDK changes them once a stream begins."""
     exchange: Exchange | None = None
     error: type[Exception] | None = None
     """The library's `ReadTimeout`, if the breaker has a `timeout`."""
-    deadline = max_silence = inf
+    limit: float | None = None
+    read_limit: float | None = None
+    deadline = inf
     silent_since: float | None = None
     _is_first_lookup = True
+
+    def limit_all(self, seconds: float, error: type[Exception]) -> None:
+        self.error, self.limit, self.read_limit = error, seconds, seconds
+        # Other transports than httpcore may not use `get`.
+        for wait in ("connect", "read", "write", "pool"):
+            dict.__setitem__(self, wait, shorter(dict.get(self, wait), seconds))
+
+    def __setitem__(self, wait: str, seconds: float | None) -> None:
+        self.callers[wait] = seconds
+        super().__setitem__(wait, seconds)
 
     def get(self, wait: str, default: Any = None) -> Any:
         if (exchange := self.exchange) is not None:
@@ -128,18 +139,21 @@ class _Timeouts(dict[str, float | None]):
                     exchange.pause()
             elif exchange.is_paused:
                 exchange.resume()
-        if self.error is not None:
-            if wait == "pool":  # An inner transport may be trying again.
-                self.silent_since = None
-            elif wait == "read":
-                self._check_silence(self.error)
-        return dict.get(self, wait, default)
+        seconds = self.callers.get(wait, default)
+        if self.error is None:
+            return seconds
+        if wait == "read":
+            self._check_silence(self.error)
+            return shorter(seconds, self.read_limit)
+        if wait == "pool":  # An inner transport may be trying again.
+            self.silent_since = None
+        return shorter(seconds, self.limit)
 
     def _check_silence(self, error: type[Exception]) -> None:
         now = monotonic()
         if self.silent_since is None:
             self.silent_since = now
-        elif now > min(self.silent_since + self.max_silence, self.deadline):
+        elif now > min(self.silent_since + (self.read_limit or inf), self.deadline):
             raise error("no answer came within the breaker's timeout")
 
     def note_chunk(self) -> None:
@@ -230,4 +244,4 @@ def _start_deadline(response: Any) -> None:
     if __name__ in response.extensions:
         timeouts, seconds = response.extensions.pop(__name__)
         timeouts.deadline = monotonic() + seconds
-        timeouts["read"] = min(timeouts["read"] or inf, seconds)
+        timeouts.read_limit = shorter(timeouts.read_limit, seconds)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
-from urllib.parse import urlsplit
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
-from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router
+from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router, origin_of
 
 with needs_extra("requests"):
     import requests
@@ -100,11 +99,10 @@ def send_guarded(
 ) -> requests.Response:
     """Call an adapter's `send` through the breaker that `router` chooses."""
     try:
-        url = urlsplit(request.url or "")
-        port = url.port
+        origin = origin_of(request.url or "")
     except ValueError as error:
         raise requests.exceptions.InvalidURL(error, request=request) from error
-    exchange = _Exchange(router, request, request.method, url.scheme, url.hostname, port)
+    exchange = _Exchange(router, request, request.method, *origin)
     exchange.callers_timeout = timeout
     body, token = request.body, hooks.current_exchange.set(exchange)
     try:

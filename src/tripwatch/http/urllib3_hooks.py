@@ -47,7 +47,7 @@ class _PoolQueue(_Proxy):
 
 def watched_upload(body: Any, exchange: Exchange) -> Any:
     """What to send in place of `body`. Only a file or an iterator runs the caller's code."""
-    if body is None or isinstance(body, bytes | str):
+    if body is None or isinstance(body, (bytes, str)):
         return body
     if hasattr(body, "read"):
         return _FileUpload(body, exchange)
