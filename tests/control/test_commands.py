@@ -2,10 +2,14 @@
 
 import json
 import os
+import pty
 import re
 import signal
+import subprocess
+import sys
 import time
 
+from tests.control.program import environment
 from tests.support import eventually
 
 SHOP = "enable_control('shop'); prices = make()"
@@ -59,6 +63,21 @@ def test_status_says_which_since_when_why_how_many_and_the_trace(start, run):
     assert trial[6].endswith("would have rejected 4")
     assert mail == ["mail", "closed", "3 closed", "1"]
     assert f"prices: trace {trace_id}" in table
+
+
+def test_a_watch_on_a_small_terminal_keeps_the_reason_in_view(start):
+    worker = start("enable_control('shop'); many = [make(f'b{n}') for n in range(50)]")
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "tripwatch", "status", "--watch"]
+    variables = environment(TERM="xterm", COLUMNS="80", LINES="24")
+    with subprocess.Popen(command, stdout=theirs, env=variables) as watch, open(ours) as screen:
+        os.close(theirs)
+        try:
+            assert any("and 32 more, all closed" in line for line in screen)
+            worker.do("call(many[49], 3, refuse)")
+            assert any(line.startswith("b49: 3 consecutive failures") for line in screen)
+        finally:
+            watch.kill()
 
 
 def test_an_override_binds_later_processes_breakers_and_group_members_until_it_ends(start, run):
@@ -119,8 +138,11 @@ def test_a_parent_is_a_worker_only_while_it_makes_calls_or_has_no_children(start
     eventually(lambda: circuits(run)["prices"]["processes"] == {"closed": 1})
     os.kill(child, signal.SIGKILL)
     parent.do("os.wait()")
-    assert circuits(run)["prices"]["processes"] == {"closed": 1}
+    assert eventually(lambda: circuits(run))["prices"]["processes"] == {"closed": 1}
     assert [path.name.split("-")[0] for path in run_folder.glob("*/*")] == [str(parent.pid)]
+    # This child runs the fork hooks too, and then becomes another program.
+    parent.do("import subprocess; subprocess.Popen(['sleep', '99'], preexec_fn=int)")
+    assert eventually(lambda: circuits(run))["prices"]["processes"] == {"closed": 1}
     parent.do("fork(); call(prices)")
     assert circuits(run)["prices"]["processes"] == {"closed": 2}
 

@@ -91,7 +91,7 @@ def test_garbage_changes_nothing(start, run, run_folder):
     path.with_name("overrides.json").write_text('{"prices": {"action": "open"}}')
     junk = [b"", b"\xff\x00\n", b"[]\n", b"[" * 4000 + b"\n", b"x" * 10**6, b'{"ask": {}}\n']
     junk += [b'{"ask": "open", "name": "prices"}\n', b'{"ask": "overrides"}\n']
-    junk += [b'{"ask": "joined", "parent": %d, "pid": "x"}\n' % worker.pid, b"\x80\x04N."]
+    junk += [b'{"ask": "save 127.0.0.1-1"}\n', b"\x80\x04N."]
     with pytest.MonkeyPatch.context() as patch, socket.socket(socket.AF_UNIX) as silent:
         patch.chdir(path.parent)
         silent.connect(path.name)

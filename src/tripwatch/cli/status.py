@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 INTERVAL = 1.0
 HOSTS_NAMED = 3
+WIDE = 140
+"""A narrower terminal gets the reasons below the table."""
 _HEADINGS = "NAME", "STATE", "PROCESSES", "HOSTS", "SINCE", "REJECTED", "WHY"
 # By the first word of the state.
 _COLOURS = {
@@ -55,10 +57,10 @@ def _show(service: Service, arguments: argparse.Namespace) -> None:
             with Live(console=console, auto_refresh=False) as live:
                 for reading in readings:
                     title = f"{service.name} at {time.strftime('%X')} (Ctrl-C ends this)\n"
-                    live.update(Group(title, *_page(service, reading)), refresh=True)
+                    live.update(Group(title, *_page(service, reading, *console.size)), refresh=True)
         else:
             for reading in readings:
-                console.print(Group(*_page(service, reading)))
+                console.print(Group(*_page(service, reading, console.width)))
 
 
 def _readings(service: Service, watch: bool) -> Iterator[Reading]:
@@ -80,7 +82,9 @@ def _json(service: Service, reading: Reading) -> str:
     return json.dumps({service.kind: service.name, "circuits": circuits, "unanswered": pids})
 
 
-def _page(service: Service, reading: Reading) -> Iterator["RenderableType"]:
+def _page(
+    service: Service, reading: Reading, width: int, height: int = sys.maxsize
+) -> Iterator["RenderableType"]:
     from rich.table import Column, Table
     from rich.text import Text
 
@@ -91,26 +95,29 @@ def _page(service: Service, reading: Reading) -> Iterator["RenderableType"]:
         yield Text(unanswered(service), "red")
     elif not reading:
         yield f"No process has a breaker in {service.kind} {service.name!r}."
-    table = Table(*(Column(each, overflow="fold") for each in _HEADINGS), box=None, pad_edge=False)
-    # What needs attention comes first, where a watch on a short screen still shows it.
-    circuits = sorted(reading, key=lambda each: not _why(each))
-    for each in circuits:
+    # What needs attention comes first, and on a short screen the rest makes room for it.
+    troubled = [each for each in reading if _why(each)]
+    room = max(0, height - 6 - 4 * len(troubled))
+    shown = troubled + [each for each in reading if not _why(each)][:room]
+    headings = _HEADINGS if width >= WIDE else _HEADINGS[:-1]
+    table = Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
+    for each in shown:
         state = _state(each)
         counts = (f"{count} {_words(name)}" for name, count in each.processes.items())
-        table.add_row(
-            each.name,
-            Text(state, _COLOURS[state.split()[0]]),
-            ", ".join(counts) or "none",
-            str(each.hosts),
-            "" if each.since is None else f"{_roughly(max(0, time.time() - each.since))} ago",
-            f"{each.rejected:,}" if _why(each) else "",
-            _why(each),
-        )
-    if circuits:
+        since = "" if each.since is None else f"{_roughly(max(0, time.time() - each.since))} ago"
+        rejected = f"{each.rejected:,}" if _why(each) else ""
+        cells = ", ".join(counts) or "none", str(each.hosts), since, rejected, _why(each)
+        coloured = Text(state, _COLOURS[state.split()[0]])
+        table.add_row(*(each.name, coloured, *cells)[: len(headings)])
+    if shown:
         yield table
-    # Below the table, where a narrow terminal does not break an id that is to be copied.
-    if traced := [each for each in circuits if each.trace_id]:
-        yield "".join(f"\n{each.name}: trace {each.trace_id}" for each in traced)
+    if len(shown) < len(reading):
+        yield f"and {len(reading) - len(shown):,} more, all closed"
+    # Below the table, a trace's id stays in one piece and can be copied.
+    notes = [f"{each.name}: {_why(each)}" for each in troubled if width < WIDE]
+    notes += [f"{each.name}: trace {each.trace_id}" for each in troubled if each.trace_id]
+    if notes:
+        yield "\n".join(["", *notes])
 
 
 def _state(circuit: CircuitStatus) -> str:

@@ -60,14 +60,14 @@ def count_calls() -> int:
 class Agent:
     def __init__(self, service_name: str) -> None:
         self.service_name = service_name
-        self.handlers: dict[str, Callable[[Message], Message | socket.socket]] = {
+        self.handlers: dict[str, Callable[[], Message | socket.socket]] = {
             "status": self._report,
             "overrides": self._reload_overrides,
-            "joined": self._note_child,
         }
         self.path: Path | None = None
         """This process's socket, or None if it could have none."""
         self._listener: socket.socket | None = None
+        self._parent: socket.socket | None = None
         self._has_warned = False
         self._overrides: dict[str, Override] = {}
         # A plain dict, because a copy of it is atomic while other threads make breakers.
@@ -82,7 +82,9 @@ class Agent:
     # The socket
 
     def _start(self) -> None:
-        self._children: list[int] = []
+        if self._parent is not None:
+            self._parent.close()  # It was inherited.
+        self._children: set[socket.socket] = set()
         self._calls_before_children: int | None = None
         self._reloading = threading.Lock()
         self._has_forked = False
@@ -90,6 +92,7 @@ class Agent:
         """What the threads repeat. They end when this list is replaced."""
         try:
             self._join()
+            self._connect_to_parent()
         except OSError as error:
             self._warn(error)
         else:
@@ -102,12 +105,8 @@ class Agent:
         self._listener = self.path = None
         self._listener, self.path = sockets.listen(service_folder(self.service_name))
         # Only now, so that a command either finds the socket or has already written the file.
-        self._reload_overrides({})
-        list(
-            sockets.ask(
-                self.others(), {"ask": "joined", "parent": os.getppid(), "pid": os.getpid()}, 0
-            )
-        )
+        self._reload_overrides()
+        sockets.living(self.others())  # This clears away the sockets of dead processes.
 
     def stop(self) -> None:
         self._steps = []
@@ -153,10 +152,13 @@ class Agent:
             sockets.accept_one(self._listener, self._answer)
 
     def _answer(self, connection: socket.socket) -> None:
-        request = sockets.read_request(connection)
-        handler = self.handlers.get(str(request.get("ask")))
+        question = sockets.read_question(connection)
+        if question == "child":
+            self._watch_child(connection)
+            return
+        handler = self.handlers.get(question)
         try:
-            reply = handler(request) if handler else {}
+            reply = handler() if handler else {}
         except Exception as error:
             self._warn(error)
             reply = {"error": type(error).__name__}
@@ -173,28 +175,35 @@ class Agent:
 
     # Telling a server's master process from its workers
 
-    def _note_child(self, request: Message) -> Message:
-        if request.get("parent") == os.getpid() and type(pid := request.get("pid")) is int:
-            if self._calls_before_children is None:
-                self._calls_before_children = count_calls()
-            self._children = [*filter(_is_alive, self._children), pid]
-        return {}
+    def _connect_to_parent(self) -> None:
+        """The connection ends when this process does, or when it runs another program."""
+        for process in self.others():
+            if sockets.pid_of(process) == str(os.getppid()):
+                with suppress(OSError):
+                    self._parent = sockets.send(process, "child")
+
+    def _watch_child(self, connection: socket.socket) -> None:
+        if self._calls_before_children is None:
+            self._calls_before_children = count_calls()
+        self._children.add(connection)
+        try:
+            connection.settimeout(None)
+            connection.recv(1)
+        finally:
+            self._children.discard(connection)
 
     def is_master(self) -> bool:
         """Whether it has started workers, and has made no call since. Its circuits mean nothing."""
-        before = self._calls_before_children
-        return (
-            before is not None and any(map(_is_alive, self._children)) and count_calls() <= before
-        )
+        return bool(self._children) and count_calls() <= (self._calls_before_children or 0)
 
     # The breakers
 
-    def _report(self, request: Message) -> Message:
+    def _report(self) -> Message:
         circuits = [] if self.is_master() else live_circuits()
         reports = report_on((circuit, circuit.snapshot()) for circuit in circuits)
         return {"circuits": {name: report.as_json() for name, report in reports.items()}}
 
-    def _reload_overrides(self, request: Message) -> Message:
+    def _reload_overrides(self) -> Message:
         with self._reloading:
             self._overrides = read_overrides(self.own_socket().parent)
         for reference in self._appliers.copy() if self._overrides else ():
@@ -216,9 +225,3 @@ class Agent:
         circuit.subscribe(apply)
         self._appliers[weakref.ref(apply, self._appliers.pop)] = None
         apply()
-
-
-def _is_alive(pid: int) -> bool:
-    with suppress(OSError, OverflowError):
-        return os.getpgid(pid) >= 0
-    return False

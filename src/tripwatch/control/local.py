@@ -18,7 +18,7 @@ def running_services() -> list[str]:
     return [
         name
         for name in service_names()
-        if list(sockets.ask(sockets.processes_in(service_folder(name)), {}, timeout=0))
+        if sockets.living(sockets.processes_in(service_folder(name)))
     ]
 
 
@@ -36,7 +36,7 @@ class LocalService(Service):
         with self._folder() as folder:
             for message in self._ask(sockets.processes_in(folder), "status"):
                 for name, fields in message.get("circuits", {}).items():
-                    found[name].append(HostReport(host, CircuitReport(**fields)))
+                    found[name].append(HostReport(host, CircuitReport.from_json(fields)))
             overrides = read_overrides(folder)
         names = found.keys() | {name for name, each in overrides.items() if each.action != "reset"}
         return [summarise(name, found[name], overrides.get(name)) for name in sorted(names)]
@@ -49,11 +49,11 @@ class LocalService(Service):
         with self._folder() as folder:
             write_override(folder, name, override)
             # These will find the request when they wake, and are not waited for a second time.
-            list(sockets.ask(self._unanswered, {"ask": "overrides"}, timeout=0))
+            sockets.living(self._unanswered, "overrides")
             self._ask(list(set(sockets.processes_in(folder)) - self._unanswered), "overrides")
 
     def _ask(self, processes: list[Path], question: str) -> list[sockets.Message]:
-        replies = list(sockets.ask(processes, {"ask": question}))
+        replies = list(sockets.ask(processes, question))
         self._unanswered |= {reply.process for reply in replies if reply.message is None}
         self.unanswered = sorted(map(sockets.pid_of, self._unanswered))
         return [reply.message for reply in replies if reply.message]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.core.states import Mode, Snapshot
@@ -39,6 +39,11 @@ class CircuitReport:
             -(self.since or float("inf")),
             not self.shadow,
         )
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """A process of a later release may send more fields."""
+        return cls(**{field: fields[field] for field in fields.keys() & cls.__slots__})
 
     def as_json(self) -> dict[str, Any]:
         """Only what differs from a healthy circuit's, so most reports are empty."""

@@ -66,10 +66,10 @@ def accept_one(listener: socket.socket, handle: Callable[[socket.socket], object
         start_thread(run, connection)
 
 
-def read_request(connection: socket.socket) -> Message:
+def read_question(connection: socket.socket) -> str:
     connection.settimeout(TIMEOUT)
     with connection.makefile("rb") as stream:
-        return _decode(stream.readline(LARGEST_REQUEST)) or {}
+        return str((_decode(stream.readline(LARGEST_REQUEST)) or {}).get("ask"))
 
 
 def send_reply(connection: socket.socket, reply: Message | socket.socket) -> None:
@@ -79,21 +79,33 @@ def send_reply(connection: socket.socket, reply: Message | socket.socket) -> Non
         connection.sendall(_encode(reply))
 
 
-def ask(processes: Iterable[Path], request: Message, timeout: float = TIMEOUT) -> Iterator[Reply]:
+def send(process: Path, question: str) -> socket.socket:
+    """It never waits. The caller closes the connection."""
+    with ExitStack() as on_error, _address(process) as address:
+        connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        connection.setblocking(False)
+        connection.connect(address)
+        connection.send(_encode({"ask": question}))
+        on_error.pop_all()
+    return connection
+
+
+def living(processes: Iterable[Path], question: str = "") -> list[Path]:
+    """Send to all, and wait for none."""
+    return [reply.process for reply in ask(processes, question, timeout=0)]
+
+
+def ask(processes: Iterable[Path], question: str, timeout: float = TIMEOUT) -> Iterator[Reply]:
     """Send to all at once, and yield the replies as they come. Dead processes are cleared away."""
     deadline = time.monotonic() + timeout
     with selectors.DefaultSelector() as selector, ExitStack() as connections:
         unreached = []
         for process in processes:
-            connection = connections.enter_context(socket.socket(socket.AF_UNIX))
-            connection.setblocking(False)
             try:
-                with _address(process) as address:
-                    connection.connect(address)
-                connection.send(_encode(request))
-            except (ConnectionError, FileNotFoundError):
+                connection = connections.enter_context(send(process, question))
+            except (ConnectionRefusedError, FileNotFoundError):
                 process.unlink(missing_ok=True)
-            except BlockingIOError:  # It has been stopped for so long that its queue is full.
+            except (BlockingIOError, ConnectionError):  # A stopped process's queue fills up.
                 unreached.append(process)
             else:
                 selector.register(connection, selectors.EVENT_READ, _Reading(process, connection))

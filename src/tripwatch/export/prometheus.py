@@ -88,7 +88,7 @@ class SharedPort:
         self._cpu = 0.0
         """The seconds of CPU that the last save took."""
         self._lock = PerProcess(threading.Lock)
-        agent.handlers[f"share {self._name}"] = lambda request: self._listener or {}
+        agent.handlers[f"share {self._name}"] = lambda: self._listener or {}
 
     @property
     def _folder(self) -> Path:
@@ -115,7 +115,7 @@ class SharedPort:
     def _ask_for_listener(self) -> bool:
         """Whether a worker gave it, or one that did not answer may do so later."""
         is_unsure = False
-        for reply in sockets.ask(self._agent.others(), {"ask": f"share {self._name}"}):
+        for reply in sockets.ask(self._agent.others(), f"share {self._name}"):
             if reply.attached:
                 self._listener = reply.attached
                 return True
@@ -123,8 +123,8 @@ class SharedPort:
         return is_unsure
 
     def start(self) -> None:
-        self._agent.handlers[f"time {self._name}"] = lambda request: {"seconds": self._time_limit()}
-        self._agent.handlers[f"save {self._name}"] = lambda request: self._save()
+        self._agent.handlers[f"time {self._name}"] = lambda: {"seconds": self._time_limit()}
+        self._agent.handlers[f"save {self._name}"] = self._save
         self._start_threads()
         on_fork(self._start_threads)
         on_exit(self._stop)
@@ -179,12 +179,10 @@ class SharedPort:
     def _scrape(self) -> str:
         folder = self._folder
         # The first request finds the workers that are stopped, which then get no more time.
-        replies = list(
-            sockets.ask(sockets.processes_in(folder.parent), {"ask": f"time {self._name}"})
-        )
+        replies = list(sockets.ask(sockets.processes_in(folder.parent), f"time {self._name}"))
         limits = {each.process: each.message["seconds"] for each in replies if each.message}
         stopped = [each for each in replies if each.message is None]
-        saves = sockets.ask(limits, {"ask": f"save {self._name}"}, max(limits.values(), default=0))
+        saves = sockets.ask(limits, f"save {self._name}", max(limits.values(), default=0))
         has_answered = {each.process: each.message is not None for each in (*stopped, *saves)}
         return slots.render(folder, has_answered)
 
