@@ -45,12 +45,12 @@ def _duration(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Noted rather than raised, so that no thread or screen is left half started.
+    # A signal is only noted, and raises nothing, so that no thread or screen is left half started.
     interruptions: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: interruptions.append(received))
     if not arguments.loop:
-        # A first look sends nothing to whatever collector or sampler this shell is set up for.
+        # A single run ignores the collector and the sampler that this shell is set up for.
         for name in [name for name in os.environ if name.startswith("OTEL_")]:
             del os.environ[name]
 

@@ -11,7 +11,11 @@ from tripwatch.telemetry import names
 
 
 class KeepStateChanges(Sampler):
-    """Samples every state change, and leaves all other spans to `sampler`."""
+    """Samples every change of a circuit's state, however few other spans are kept.
+
+    Args:
+        sampler: Decides on all other spans.
+    """
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
