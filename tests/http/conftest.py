@@ -7,6 +7,7 @@ import pytest
 from botocore.config import Config
 
 from tests.http.clients import CLIENTS
+from tests.http.providers import aws_variables
 from tests.http.server import Server
 
 
@@ -42,18 +43,9 @@ def unreachable_url():
 
 @pytest.fixture
 def aws_environment(monkeypatch, server):
-    """Whatever boto3 client is made, it has dummy credentials and talks only to `server`."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
-    for name, value in {
-        "AWS_ENDPOINT_URL": server.url,
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    }.items():
+    for name, value in aws_variables(server.url).items():
         monkeypatch.setenv(name, value)
 
 
