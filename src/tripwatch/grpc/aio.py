@@ -90,15 +90,10 @@ def chain(router: Router, outer: Iterable[Any] | None = None) -> list[grpc.aio.C
 
 
 def interceptors(breakers: Breakers, **rules: Unpack[Rules]) -> list[grpc.aio.ClientInterceptor]:
-    """Interceptors that guard a channel of your own.
+    """For `grpc.aio.insecure_channel(target, interceptors=interceptors(breaker))`.
 
-        grpc.aio.insecure_channel(target, interceptors=interceptors(breaker))
-
-    Prefer `insecure_channel` or `secure_channel`, which also make gRPC reconnect promptly.
-
-    Args:
-        breakers: A `CircuitBreaker`, or a `BreakerGroup` for one circuit for each key.
-        **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
+    `breakers` and `rules` are as for `tripwatch.grpc.interceptors`. Prefer `insecure_channel` or
+    `secure_channel`, which also make gRPC reconnect promptly.
     """
     return chain(Router(breakers, rules))
 
@@ -115,15 +110,8 @@ def insecure_channel(
 ) -> grpc.aio.Channel:
     """A guarded `grpc.aio.insecure_channel`, which reconnects promptly after an outage.
 
-    Args:
-        target: The server's address, as for gRPC.
-        breakers: A `CircuitBreaker`, or a `BreakerGroup` for one circuit for each key.
-        options: gRPC's channel options. Any that you give replace ours.
-        compression: As for gRPC.
-        interceptors: Your own, which run before the breaker.
-        outlier_detection: Spread calls over the target's addresses, and have gRPC stop using one
-            that fails most of its calls. The breaker then sees only the others.
-        **rules: `key`, `failure_codes` and `bypass`. See `help(tripwatch.grpc.Rules)`.
+    `breakers`, `options`, `compression`, `interceptors`, `outlier_detection` and `rules` are
+    explained in `help(tripwatch.grpc.insecure_channel)`.
     """
     ours = chain(Router(breakers, rules, server_fields(target)), interceptors)
     options = channel_options(options, outlier_detection)
@@ -143,7 +131,7 @@ def secure_channel(
 ) -> grpc.aio.Channel:
     """As `insecure_channel`, with gRPC's `credentials`, such as for TLS.
 
-    `options`, `compression`, `interceptors`, `outlier_detection` and `rules` are explained there.
+    `options`, `compression`, `interceptors`, `outlier_detection` and `rules` are the same.
     """
     ours = chain(Router(breakers, rules, server_fields(target)), interceptors)
     options = channel_options(options, outlier_detection)
