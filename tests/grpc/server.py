@@ -15,7 +15,7 @@ STATUSES = {"fail": StatusCode.UNAVAILABLE, "decline": StatusCode.NOT_FOUND}
 class Server:
     """Behaviours: succeed, fail, decline, a status, break, hang, choke, stall, flood and hurry."""
 
-    def __init__(self, port=0, credentials=None, host="127.0.0.1"):
+    def __init__(self, port=0, credentials=None, host="127.0.0.1", threads=16):
         self.calls = []
         self.during = lambda: None
         self.trailers = ()
@@ -28,7 +28,7 @@ class Server:
             "stream_stream": grpc.stream_stream_rpc_method_handler(self._stream_stream),
         }
         handlers = [grpc.method_handlers_generic_handler(name, methods) for name in SERVICES]
-        self._server = grpc.server(ThreadPoolExecutor(16), handlers)
+        self._server = grpc.server(ThreadPoolExecutor(threads), handlers)
         address = f"{host}:{port}"
         if credentials is None:
             port = self._server.add_insecure_port(address)
