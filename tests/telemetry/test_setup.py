@@ -567,6 +567,20 @@ def test_an_unknown_choice_is_named_and_ignored():
     assert_one_connected_trip(process)
 
 
+def test_an_installed_exporter_is_used_and_one_that_is_broken_only_warns(tmp_path):
+    (plugin := tmp_path / "plugin-1.dist-info").mkdir()
+    (plugin / "METADATA").write_text("Name: plugin")
+    (plugin / "entry_points.txt").write_text(
+        "[opentelemetry_traces_exporter]\n"
+        "mine = opentelemetry.sdk.trace.export:ConsoleSpanExporter\n"
+        "broken = missing:Exporter\n"
+    )
+    install = f"sys.path.append({str(tmp_path)!r})"
+    result = run(install, SET_UP, "work()", TRACES_EXPORTER="broken,mine")
+    assert TRIP_SPAN in result.stdout
+    assert "exporter 'broken' cannot start (ModuleNotFoundError)" in result.stderr
+
+
 def test_workers_that_the_platform_gives_one_id_have_a_series_each():
     program = f"""
         def main(successes):

@@ -24,7 +24,14 @@ def load_exporters(signal: str, exporter_names: list[str]) -> list[Any]:
         with needs_extra("otlp"):
             import_module("opentelemetry.exporter.otlp")
     installed = entry_points(group=f"opentelemetry_{signal}_exporter")
-    return [_ExporterPerProcess(installed[name].load()) for name in exporter_names]
+    exporters = []
+    for name in exporter_names:
+        try:
+            exporters.append(_ExporterPerProcess(installed[name].load()))
+        except Exception as error:
+            # Its message is left out, since it may quote a secret from the environment.
+            _log.warning("the %s exporter %r cannot start (%s)", signal, name, type(error).__name__)
+    return exporters
 
 
 class _ExporterPerProcess:

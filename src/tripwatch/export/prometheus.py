@@ -9,17 +9,15 @@ import gzip
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import quote
 
-from opentelemetry.sdk.metrics.export import MetricReader
-
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
-from tripwatch._fork import PerProcess, on_fork
+from tripwatch._fork import on_fork, reset_after_fork
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.control import sockets
 from tripwatch.control.agent import Agent, count_calls, start_agent
@@ -43,28 +41,31 @@ BIND_ATTEMPTS = 5
 
 def serve_beside_global_provider(service_name: str, host: str, port: int) -> None:
     """For an application whose meter provider is already set. It shows tripwatch's metrics."""
-    with serving(start_agent(service_name), host, port) as reader:
-        provider = meter_provider([reader], create_resource(service_name))
-        mirror_to(provider)
+    opened = Port(start_agent(service_name), host, port)
+    mirror_to(meter_provider([opened.reader], create_resource(service_name)))
+    opened.start()
 
 
-@contextmanager
-def serving(agent: Agent, host: str, port: int) -> Iterator[MetricReader]:
-    """Open the port, and give a reader that the block must hand to a provider."""
-    shared = SharedPort(agent, host, port) if agent.path else None
-    try:
-        shared.open() if shared else _serve_alone(host, port)
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"cannot serve metrics on {host}:{port} ({error.strerror}): "
-            "choose another prometheus_port or prometheus_host",
-        ) from error
-    reader = PrometheusMetricReader()
-    yield reader
-    on_fork(lambda: sdk.reset_prometheus(reader))
-    if shared:
-        shared.start()
+class Port:
+    """Open once it is made. Give its `reader` to a provider, and then call `start`."""
+
+    def __init__(self, agent: Agent, host: str, number: int) -> None:
+        self.number = number
+        self._shared = SharedPort(agent, host, number) if agent.path else None
+        try:
+            self._shared.open() if self._shared else _serve_alone(host, number)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"cannot serve metrics on {host}:{number} ({error.strerror}): "
+                "choose another prometheus_port or prometheus_host",
+            ) from error
+        self.reader = PrometheusMetricReader()
+
+    def start(self) -> None:
+        on_fork(lambda: sdk.reset_prometheus(self.reader))
+        if self._shared:
+            self._shared.start()
 
 
 def _serve_alone(host: str, port: int) -> None:
@@ -87,7 +88,7 @@ class SharedPort:
         self._slot: slots.Slot | None = None
         self._cpu = 0.0
         """The seconds of CPU that the last save took."""
-        self._lock = PerProcess(threading.Lock)
+        self._lock = threading.Lock()
         agent.handlers[f"share {self._name}"] = lambda: self._listener or {}
 
     @property
@@ -123,16 +124,22 @@ class SharedPort:
         return is_unsure
 
     def start(self) -> None:
-        self._agent.handlers[f"time {self._name}"] = lambda: {"seconds": self._time_limit()}
-        self._agent.handlers[f"save {self._name}"] = self._save
         self._start_threads()
+        reset_after_fork(self)
         on_fork(self._start_threads)
         on_exit(self._stop)
 
-    def _start_threads(self) -> None:
+    def after_fork(self) -> None:
+        """The child saves nothing until the other fork hooks have cleared the parent's metrics."""
+        del self._agent.handlers[f"time {self._name}"], self._agent.handlers[f"save {self._name}"]
         if self._slot is not None:
-            self._slot.close()  # It is the parent's.
-        self._slot, self._saved_calls = None, -1
+            self._slot.close()
+        self._slot, self._lock = None, threading.Lock()
+
+    def _start_threads(self) -> None:
+        self._saved_calls = -1
+        self._agent.handlers[f"save {self._name}"] = self._save
+        self._agent.handlers[f"time {self._name}"] = lambda: {"seconds": self._time_limit()}
         self._agent.keep_doing(self._answer_one)
         self._agent.keep_doing(self._save_when_due)
 
@@ -160,7 +167,7 @@ class SharedPort:
         return min(sockets.TIMEOUT + 10 * cpu, LONGEST_SAVE)
 
     def _save(self) -> sockets.Message:
-        lock = self._lock.value
+        lock = self._lock
         # Without a limit, each scrape would leave a thread behind a collection that hangs.
         if self._listener is None or not lock.acquire(timeout=self._time_limit()):
             return {"error": "busy"}

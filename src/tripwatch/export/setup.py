@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import structlog
 from opentelemetry import metrics, trace
@@ -21,8 +21,12 @@ from tripwatch.export.exporters import ExitFlush, load_exporters
 from tripwatch.export.providers import SERIES_LIMIT, create_resource, meter_provider
 from tripwatch.telemetry import KeepStateChanges, names, set_series_limit
 
+if TYPE_CHECKING:
+    from tripwatch.export.prometheus import Port
+
 _log = logging.getLogger(names.SCOPE)
 _ports: set[int] = set()
+"""Open already. A module that is imported twice, as under uvicorn, asks again."""
 
 
 def setup_telemetry(
@@ -70,22 +74,19 @@ def setup_telemetry(
 
     # Metrics go first: if the port is taken, no provider is left half set up.
     if lacks_meters:
-        exporters = load_exporters("metrics", [x for x in chosen["metrics"] if x != "prometheus"])
-        with ExitStack() as stack:
-            readers = list(metric_readers)
-            if prometheus_port is not None:
-                readers.append(_serve(stack, agent, prometheus_host, prometheus_port))
-            elif "prometheus" in chosen["metrics"]:
-                try:
-                    readers.append(_serve(stack, agent, *variables.prometheus_address()))
-                except (ModuleNotFoundError, OSError) as error:
-                    _log.warning("OTEL_METRICS_EXPORTER='prometheus' is ignored: %s", error)
-            # Last, so that a hung collector keeps no other reader from shutting down.
-            readers += map(PeriodicExportingMetricReader, exporters)
-            meters = meter_provider(readers, resource)
-            set_series_limit(SERIES_LIMIT)
-            exit_flush.add(meters.shutdown)
-            metrics.set_meter_provider(meters)
+        pushed = [name for name in chosen["metrics"] if name != "prometheus"]
+        exporters = load_exporters("metrics", pushed)
+        port = _open_port(agent, prometheus_host, prometheus_port, pushed != chosen["metrics"])
+        readers = [*metric_readers, port.reader] if port else [*metric_readers]
+        # These go last, so that a hung collector keeps no other reader from shutting down.
+        readers += map(PeriodicExportingMetricReader, exporters)
+        meters = meter_provider(readers, resource)
+        set_series_limit(SERIES_LIMIT)
+        exit_flush.add(meters.shutdown)
+        metrics.set_meter_provider(meters)
+        if port:
+            port.start()
+            _ports.add(port.number)
     elif metric_readers or (prometheus_port and prometheus_port not in _ports):
         _log.warning("a meter provider is already set: prometheus_port and metric_readers unused")
 
@@ -107,12 +108,19 @@ def setup_telemetry(
         _log.warning("structlog is already configured: log_processors unused")
 
 
-def _serve(stack: ExitStack, agent: Agent, host: str, port: int) -> MetricReader:
-    from tripwatch.export.prometheus import serving
+def _open_port(agent: Agent, host: str, number: int | None, is_chosen: bool) -> "Port | None":
+    """A port that the code asks for must open. One that the environment asks for only warns."""
+    if number is None and not is_chosen:
+        return None
+    try:
+        from tripwatch.export.prometheus import Port
 
-    reader = stack.enter_context(serving(agent, host, port))
-    _ports.add(port)
-    return reader
+        return Port(agent, *((host, number) if number else variables.prometheus_address()))
+    except (ModuleNotFoundError, OSError) as error:
+        if number is not None:
+            raise
+        _log.warning("OTEL_METRICS_EXPORTER='prometheus' is ignored: %s", error)
+        return None
 
 
 def _export_logs(exporter_names: list[str], resource: Resource, exit_flush: ExitFlush) -> Processor:
