@@ -54,6 +54,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(INSTALL) -e .
 	@touch $@
 
-$(VENV)/.dev-installed: $(VENV)/.installed
+# The second list pins older releases of OpenTelemetry, so its dependencies are left out.
+$(VENV)/.dev-installed: $(VENV)/.installed tests/auto/requirements.txt
 	$(INSTALL) -e '.[dev]'
+	$(INSTALL) --no-deps -r tests/auto/requirements.txt
 	@touch $@

@@ -2,7 +2,8 @@
 
 import gc
 import os
-import threading
+import sys
+import traceback
 
 import pytest
 
@@ -142,9 +143,15 @@ def test_a_swapped_link_is_followed_until_the_breakers_are_gone(tmp_path, monkey
     (tmp_path / "next").symlink_to("v2")
     os.replace(tmp_path / "next", tmp_path / "..data")
     eventually(lambda: kept[0].snapshot().mode == "normal")
+
+    def is_watching():
+        stacks = map(traceback.extract_stack, sys._current_frames().values())
+        return any(frame.name == "_keep_looking" for stack in stacks for frame in stack)
+
+    assert is_watching()
     kept.clear()
     gc.collect()
-    eventually(lambda: "tripwatch-config" not in [each.name for each in threading.enumerate()])
+    eventually(lambda: not is_watching())
 
 
 def test_a_forked_worker_follows_the_file_too(path):

@@ -27,6 +27,7 @@ from tripwatch.core.states import Mode, Outcome, Snapshot, State, StateChange
 from tripwatch.telemetry.config import Telemetry
 
 if TYPE_CHECKING:
+    from tripwatch.auto import instrument, uninstrument
     from tripwatch.config import load
     from tripwatch.control.agent import enable_control
     from tripwatch.export.setup import setup_telemetry
@@ -58,16 +59,20 @@ __all__ = [
     "enable_control",
     "fallback",
     "find_rejection",
+    "instrument",
     "load",
     "setup_telemetry",
+    "uninstrument",
 ]
 
 # Loaded on first use, to keep `import tripwatch` quick and free of the SDK.
 _LAZY = {
     "enable_control": "control.agent",
     "fallback": "fallbacks",
+    "instrument": "auto",
     "load": "config",
     "setup_telemetry": "export.setup",
+    "uninstrument": "auto",
 }
 
 if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from tripwatch._fork import on_fork
+from tripwatch._threads import start_thread
 from tripwatch.breaker.circuit import DEFAULTS, CircuitBreaker, Options, changes, check_options
 from tripwatch.breaker.group import DEFAULT_SIZE, BreakerGroup
 from tripwatch.breaker.patterns import Patterns
@@ -119,14 +120,14 @@ class Loader:
     def watch(self) -> None:
         _watching.add(self)
         self._stopped = threading.Event()
-        threading.Thread(target=self._keep_looking, name="tripwatch-config", daemon=True).start()
+        start_thread(self._keep_looking, self._stopped)
 
     def stop(self) -> None:
         _watching.discard(self)
         self._stopped.set()
 
-    def _keep_looking(self) -> None:
-        stopped = self._stopped
+    def _keep_looking(self, stopped: threading.Event) -> None:
+        # Under gevent a forked child also runs its parent's loop, which a new event ends.
         while not stopped.wait(LOOK_EVERY) and self._stopped is stopped and self._targets:
             try:
                 self.look()

@@ -1,0 +1,104 @@
+"""The patches for gRPC. They sit beneath its public functions, so `from grpc import ...` is no way
+around them, and every interceptor runs before the breaker.
+"""
+
+from functools import partial, wraps
+from typing import Any, NamedTuple
+
+from tripwatch.auto import state
+from tripwatch.auto.callers import is_exempt
+from tripwatch.auto.state import Circuits
+from tripwatch.auto.wrappers import FaultBarrier, Function, adapter, guarded
+
+# Sync: each call is intercepted alone, so channels and stubs stay gRPC's own objects.
+
+
+class _Details(NamedTuple):
+    method: str
+    timeout: float | None = None
+    metadata: Any = None
+    credentials: Any = None
+    wait_for_ready: bool | None = None
+    compression: Any = None
+
+
+class _Finished:
+    """The result of a blocking call, in the form that an interceptor expects."""
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    def done(self) -> bool:
+        return True
+
+    def exception(self) -> None:
+        return None
+
+    def result(self) -> Any:
+        return self._result
+
+
+def _patch_call(shape: str, *, blocks: bool = False) -> Function:
+    intercept = f"intercept_{shape}"
+    argument = "request" if shape.startswith("unary") else "request_iterator"
+
+    def guard(circuits: Circuits, send: Function, stub: Any, *args: Any, **kwargs: Any) -> Any:
+        request = args[0] if args else kwargs.pop(argument)
+        given = _Details(stub._method.decode(), *args[1:], **kwargs)
+
+        def continuation(details: Any, request: Any) -> Any:
+            result = send(stub, request, details.timeout, *given[2:])
+            return _Finished(result) if blocks else result
+
+        router = circuits.grpc_router(stub._target.decode())
+        interceptor = adapter("grpc.sync").Interceptor(router)
+        call = getattr(interceptor, intercept)(continuation, given, request)
+        return call.result() if blocks else call
+
+    return partial(guarded, guard)
+
+
+# asyncio: only a channel's constructor knows its target, so the interceptors go in there.
+
+
+class _CurrentRouter(NamedTuple):
+    """A channel can outlive the circuits that it began with."""
+
+    target: str
+
+    def admit(self, *args: Any) -> Any:
+        with FaultBarrier():
+            # Our own interceptor calls this, and must not be taken for the application's.
+            if (circuits := state.circuits) is not None and not is_exempt(skip=2):
+                return circuits.grpc_router(self.target).admit(*args)
+        return None
+
+
+def _patch_aio_channel(initialise: Function) -> Function:
+    @wraps(initialise)
+    def wrapper(channel: Any, target: Any, *args: Any, **kwargs: Any) -> None:
+        with FaultBarrier():
+            if state.circuits is not None and not kwargs:  # gRPC passes them all by position.
+                options, credentials, compression, interceptors = args
+                router = _CurrentRouter(target.decode() if isinstance(target, bytes) else target)
+                chain = adapter("grpc.aio").chain(router, interceptors)
+                args = options, credentials, compression, chain
+        initialise(channel, target, *args, **kwargs)
+
+    return wrapper
+
+
+PATCHES = {
+    "grpc._channel": {
+        "_UnaryUnaryMultiCallable.__call__": _patch_call("unary_unary", blocks=True),
+        "_UnaryUnaryMultiCallable.with_call": _patch_call("unary_unary", blocks=True),
+        "_UnaryUnaryMultiCallable.future": _patch_call("unary_unary"),
+        "_StreamUnaryMultiCallable.__call__": _patch_call("stream_unary", blocks=True),
+        "_StreamUnaryMultiCallable.with_call": _patch_call("stream_unary", blocks=True),
+        "_StreamUnaryMultiCallable.future": _patch_call("stream_unary"),
+        "_UnaryStreamMultiCallable.__call__": _patch_call("unary_stream"),
+        "_SingleThreadedUnaryStreamMultiCallable.__call__": _patch_call("unary_stream"),
+        "_StreamStreamMultiCallable.__call__": _patch_call("stream_stream"),
+    },
+    "grpc.aio._channel": {"Channel.__init__": _patch_aio_channel},
+}

@@ -1,0 +1,121 @@
+"""The patches for HTTP clients."""
+
+import weakref
+from functools import partial, wraps
+from typing import Any
+
+from tripwatch._fork import ForkSafeLock
+from tripwatch.auto import state
+from tripwatch.auto.callers import is_exempt
+from tripwatch.auto.state import Circuits
+from tripwatch.auto.wrappers import FaultBarrier, Function, adapter, async_guarded, guarded
+
+# httpx and httpx2
+
+
+def _send_httpx(circuits: Circuits, send: Function, transport: Any, request: Any) -> Any:
+    bound = partial(send, transport)
+    return adapter("http.httpx").send_guarded(circuits.http_router, bound, request)
+
+
+def _async_send_httpx(circuits: Circuits, send: Function, transport: Any, request: Any) -> Any:
+    bound = partial(send, transport)
+    return adapter("http.httpx").async_send_guarded(circuits.http_router, bound, request)
+
+
+# requests
+
+
+def _send_requests(circuits: Circuits, send: Function, owner: Any, *args: Any, **kw: Any) -> Any:
+    bound = partial(send, owner)
+    return adapter("http.requests").send_guarded(circuits.http_router, bound, *args, **kw)
+
+
+def _patch_requests_pool(get_pool: Function) -> Function:
+    """Waiting for one of the client's own connections must not count against the server."""
+
+    @wraps(get_pool)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        pool = get_pool(*args, **kwargs)
+        with FaultBarrier():
+            if getattr(pool, "block", False):
+                adapter("http.urllib3_hooks").watch_pool(pool)
+        return pool
+
+    return wrapper
+
+
+# aiohttp
+
+
+def _send_aiohttp(circuits: Circuits, send: Function, request: Any, handler: Function) -> Any:
+    return circuits.aiohttp_middleware(request, partial(send, handler=handler))
+
+
+_middleware = async_guarded(_send_aiohttp, lambda request, handler: handler(request))
+
+
+def _patch_aiohttp(request: Function) -> Function:
+    """A request's own middlewares replace its session's, so ours is added to each request."""
+
+    @wraps(request)
+    async def wrapper(session: Any, *args: Any, **kwargs: Any) -> Any:
+        with FaultBarrier():
+            if state.circuits is not None:
+                if (middlewares := kwargs.get("middlewares")) is None:
+                    middlewares = adapter("http.internals").middlewares_of(session)
+                kwargs["middlewares"] = (*middlewares, _middleware)
+        return await request(session, *args, **kwargs)
+
+    return wrapper
+
+
+# botocore
+
+_listening: weakref.WeakSet[Any] = weakref.WeakSet()
+_registering = ForkSafeLock()
+
+
+def _patch_botocore(make_api_call: Function) -> Function:
+    @wraps(make_api_call)
+    def wrapper(client: Any, *args: Any, **kwargs: Any) -> Any:
+        with FaultBarrier():
+            if client not in _listening:
+                _listen_to(client)
+        return make_api_call(client, *args, **kwargs)
+
+    return wrapper
+
+
+def _listen_to(client: Any) -> None:
+    # Other threads wait, since botocore may cache a list of handlers that is not yet complete.
+    with _registering.value:
+        for event, method in adapter("http.botocore").EVENTS.items():
+            handler = partial(_on_event, weakref.ref(client), method)
+            client.meta.events.register_last(event, handler, unique_id=f"tripwatch-auto-{event}")
+        _listening.add(client)
+
+
+def _on_event(reference: weakref.ref[Any], method: str, /, **event: Any) -> None:
+    with FaultBarrier():
+        botocore, circuits, client = adapter("http.botocore"), state.circuits, reference()
+        if circuits is None or client is None:
+            return
+        if method != "admit" or not (botocore.is_guarded(client) or is_exempt()):
+            getattr(botocore.Handlers(circuits.http_router, client.exceptions), method)(**event)
+
+
+_HTTPX: dict[str, Function] = {
+    "HTTPTransport.handle_request": partial(guarded, _send_httpx),
+    "AsyncHTTPTransport.handle_async_request": partial(async_guarded, _async_send_httpx),
+}
+PATCHES: dict[str, dict[str, Function]] = {
+    "httpx": _HTTPX,
+    "httpx2": _HTTPX,
+    "requests": {
+        "adapters.HTTPAdapter.send": partial(guarded, _send_requests),
+        "adapters.HTTPAdapter.get_connection_with_tls_context": _patch_requests_pool,
+    },
+    "aiohttp": {"ClientSession._request": _patch_aiohttp},
+    "botocore.client": {"BaseClient._make_api_call": _patch_botocore},
+}

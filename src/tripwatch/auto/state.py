@@ -1,0 +1,82 @@
+"""The circuits that the patches use, and the log that tells of their faults."""
+
+import logging
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+from tripwatch.breaker.circuit import DEFAULT_TELEMETRY
+from tripwatch.breaker.group import BreakerGroup
+from tripwatch.config.file import Path
+from tripwatch.config.loader import Loaded, Loader
+from tripwatch.telemetry import names
+from tripwatch.telemetry.emitter import Emitter
+
+if TYPE_CHECKING:
+    from tripwatch.grpc.router import Router as GrpcRouter
+    from tripwatch.http.exchange import Router as HttpRouter
+
+AUTO_EVENT = "circuit_breaker.auto"
+
+_OTLP_SERVICES = {
+    f"opentelemetry.proto.collector.{signal.lower()}.v1.{signal}Service"
+    for signal in ("Trace", "Metrics", "Logs")
+}
+_emitter = Emitter(DEFAULT_TELEMETRY, {})
+
+
+class _Group(BreakerGroup):
+    def _options_for(self, name: str) -> dict[str, Any]:
+        # A timeout would change what callers get, which automatic shadow promises never to do.
+        options = super()._options_for(name)
+        return options | {"timeout": None} if options["shadow"] else options
+
+
+class Circuits:
+    """What one call of `instrument` made. Each adapter is imported when it is first needed."""
+
+    def __init__(self, shadow: bool, config: Path | None) -> None:
+        self._groups = Loaded(
+            http=_Group("http", shadow=shadow), grpc=_Group("grpc", shadow=shadow)
+        )
+        self.loader = Loader(config, {"shadow": shadow}, self._groups) if config else None
+        self.grpc_router: Callable[[str], GrpcRouter] = lru_cache(maxsize=256)(
+            partial(_grpc_router, self._groups["grpc"])
+        )
+
+    @cached_property
+    def http_router(self) -> "HttpRouter":
+        from tripwatch.http.exchange import FAILURE_STATUSES, Router
+
+        return Router(self._groups["http"], None, FAILURE_STATUSES)
+
+    @cached_property
+    def aiohttp_middleware(self) -> Callable[..., Any]:
+        from tripwatch.http.aiohttp import BreakerMiddleware
+
+        return BreakerMiddleware(self._groups["http"])
+
+
+def _grpc_router(group: BreakerGroup, target: str) -> "GrpcRouter":
+    from tripwatch.grpc.channels import server_fields
+    from tripwatch.grpc.router import DEFAULT_BYPASS, Router
+
+    server = target.removeprefix("dns:///")
+
+    def key(details: Any) -> str:
+        return f"{server}/{details.method.lstrip('/').partition('/')[0]}"
+
+    rules: Any = {"key": key, "bypass": DEFAULT_BYPASS | _OTLP_SERVICES}
+    return Router(group, rules, server_fields(target))
+
+
+circuits: Circuits | None = None
+"""None while nothing is to be guarded. Each patch reads it at each call."""
+
+
+def log(reason: str, level: int = logging.WARNING) -> None:
+    _emitter.log(level, AUTO_EVENT, {names.REASON: reason})
+
+
+def report_fault(fault: Exception) -> None:
+    _emitter.fault("automatic guarding", fault)
