@@ -104,12 +104,12 @@ async def test_a_stream_cancelled_unread_is_no_hang(
 
 @forms(lambda form: form.is_aio)
 async def test_a_hung_server_under_wait_for_trips_the_circuit(
-    form, server, open_channel, make_breaker, clock
+    form, server, open_channel, make_breaker, clock, while_waiting
 ):
     breaker = make_breaker()
     channel = open_channel(breaker)
-    server.during = lambda: clock.advance(1)
     for sent in range(1, 4):
+        while_waiting(lambda: clock.advance(1))
         calling = asyncio.ensure_future(form.call(channel, "hang"))
         await until(lambda: len(server.calls) == sent and clock() == sent)  # noqa: B023
         with pytest.raises(TimeoutError):
