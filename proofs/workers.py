@@ -89,6 +89,25 @@ def kill_and_replace(server, folder, kills):
     return found
 
 
+def recycle(server):
+    """Workers that the server itself retires lose no call, and no counter goes backwards."""
+    last = Scrape(server.port)
+    with load(server):
+        while len({pid for pid, _ in server.calls()}) < 16:
+            # The port is closed while all the workers are being replaced at once.
+            with suppress(httpx.TransportError):
+                scrape = Scrape(server.port)
+                assert not scrape.went_backwards_from(last)
+                last = scrape
+    eventually(lambda: total_if_up(server) == len(server.calls()), within=60)
+    return {"exact with recycling": len(server.calls())}
+
+
+def total_if_up(server):
+    with suppress(httpx.TransportError):
+        return Scrape(server.port).total("calls_total")
+
+
 def time_with_a_stopped_worker(server, folder):
     """The seconds that a scrape and a whole command take."""
     stopped = server.wait_for_workers()[0]
@@ -117,6 +136,8 @@ def main():
         with tempfile.TemporaryDirectory() as name, Server(kind, Path(name)) as server:
             found = kill_and_replace(server, Path(name), arguments.kills)
             found |= time_with_a_stopped_worker(server, Path(name))
+        with tempfile.TemporaryDirectory() as name, Server(kind, Path(name), 20) as server:
+            found |= recycle(server)
         print(f"{kind}:", ", ".join(f"{key} {number:g}" for key, number in found.items()))
 
 

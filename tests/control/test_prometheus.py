@@ -47,6 +47,18 @@ def test_a_new_run_of_the_service_starts_from_zero(start, shop, port):
     assert Scrape(port).total("calls_total") == 2
 
 
+def test_totals_outlast_a_moment_in_which_the_server_has_no_worker(start, shop, port):
+    server = start()
+    server.do(f"""
+        def worker(calls):
+            return fork(lambda: exec({shop!r}, globals()) or call(prices, calls))
+    """)
+    first = server.get("worker(5)")
+    Scrape(port)
+    server.do(f"os.kill({first}, signal.SIGKILL); os.wait(); worker(2)")
+    assert Scrape(port).total("calls_total") == 7
+
+
 def test_a_stopped_worker_is_named_even_if_it_opened_the_port(start, shop, port):
     first, second = start(f"{shop}; call(prices, 5)"), start(shop)
     Scrape(port)
