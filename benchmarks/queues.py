@@ -50,7 +50,7 @@ def stored_calls(size):
 
 def sqlite_queue(folder, size):
     """Filled directly, as is RabbitMQ: waiting for the disk after each call would take minutes."""
-    queue = SQLiteQueue(path := Path(folder, f"{size}.db"))
+    queue = SQLiteQueue(path := Path(folder, f"{size}.db"), max_size=2 * size)
     with closing(sqlite3.connect(path)) as database, database:
         database.executemany(
             "INSERT INTO calls (state, function, stored_at, payload) VALUES ('waiting', ?, ?, ?)",
@@ -60,7 +60,7 @@ def sqlite_queue(folder, size):
 
 
 def rabbitmq_queue(url, size):
-    queue = RabbitMQQueue(url, name=str(size), timeout=120)
+    queue = RabbitMQQueue(url, name=str(size), max_size=2 * size, timeout=120)
     queue.depth()
     persistent = pika.BasicProperties(delivery_mode=pika.DeliveryMode.Persistent)
     with pika.Connection(pika.URLParameters(url)) as connection:

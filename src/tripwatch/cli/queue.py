@@ -33,8 +33,8 @@ def add_commands(commands: Any) -> None:
         place.add_argument("--rabbitmq", metavar="URL", help=f"its broker (or ${URL_VARIABLE})")
         parser.add_argument("--name", default="tripwatch", help="its name there (%(default)s)")
         if action == "list":
-            parser.add_argument("--limit", type=int, default=100, help="(default: %(default)s)")
-            parser.add_argument("--arguments", action="store_true", help="show them too")
+            parser.add_argument("--limit", type=int, default=100, help="how many (%(default)s)")
+            parser.add_argument("--arguments", action="store_true", help="show their arguments")
             parser.add_argument("--json", action="store_true", help="print one line of JSON")
         else:
             parser.add_argument("ids", nargs="*", metavar="ID", help="as `list` shows it")

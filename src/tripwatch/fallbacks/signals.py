@@ -12,14 +12,18 @@ from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.instruments import Instrument, Points
 
 
-class _Uses(Counter[tuple[str, str]]):
-    __hash__ = object.__hash__  # type: ignore[assignment]
+class _Uses:
+    """How often each handler had each outcome, for one breaker."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[str, str]] = Counter()
+        reset_after_fork(self)
 
     def after_fork(self) -> None:
-        dict.update(self, dict.fromkeys(self, 0))
+        self.counts = Counter(dict.fromkeys(self.counts, 0))
 
     def points(self) -> Points:
-        for (handler, outcome), times in dict(self).items():
+        for (handler, outcome), times in dict(self.counts).items():
             yield ((names.HANDLER, handler), (names.OUTCOME, outcome)), times
 
 
@@ -32,11 +36,11 @@ _counting = ForkSafeLock()
 
 def count(emitter: Emitter, handler: str, outcome: str, times: int = 1) -> None:
     with _counting.value:
-        is_new = emitter not in _uses
-        uses = _uses.setdefault(emitter, _Uses())
-        uses[handler, outcome] += times
-    if is_new:
-        reset_after_fork(uses)
+        if is_new := emitter not in _uses:
+            _uses[emitter] = _Uses()
+        uses = _uses[emitter]
+        uses.counts[handler, outcome] += times
+    if is_new:  # Outside the lock, because registering can wait for a collection of metrics.
         emitter.observe(emitter, (_FALLBACKS,), uses)
 
 

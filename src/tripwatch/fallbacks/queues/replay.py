@@ -124,6 +124,7 @@ class _Replay:
         }
 
     def _select(self, failing: set[str]) -> DeferredCall | None:
+        """Calls that failed before come first, as they are older, unless the failures go on."""
         cursor, blocked, now = self._cursor, self._blocked, self._options.clock()
         call = cursor.next_due(blocked | failing, now, oldest=True) or cursor.next_new(blocked)
         if call is None and failing - blocked:
@@ -209,9 +210,8 @@ class _Replay:
             call = replace(call, reason=_reason(call.failures, fields[ERROR_TYPE]))
             outcome = FAILED if call.failures > before else POSTPONED
             is_last = outcome == FAILED and call.failures >= self._options.max_failures
-            moved = await self._io(
-                partial(self._cursor.move, SET_ASIDE if is_last else WAITING, call)
-            )
+            state = SET_ASIDE if is_last else WAITING
+            moved = await self._io(partial(self._cursor.move, state, call))
             self._report(call, fields, SET_ASIDE if is_last and moved else outcome)
 
     def _after_failure(
@@ -270,9 +270,8 @@ def _is_calls_own(error: BaseException, attempt: Attempt) -> bool:
 
 def _is_interruption(error: BaseException, on_loop: bool) -> bool:
     """Whether the replay itself is being stopped, which is not the call's failure."""
-    if isinstance(
-        error, asyncio.CancelledError
-    ):  # The call may only have awaited a cancelled task.
+    if isinstance(error, asyncio.CancelledError):
+        # The call may only have awaited some other task that was cancelled.
         return on_loop and (task := asyncio.current_task()) is not None and task.cancelling() > 0
     return isinstance(error, KeyboardInterrupt | GeneratorExit)
 
