@@ -77,7 +77,7 @@ def measure(kind, filled):
         for size in SIZES:
             sender = Sender(stack.enter_context(filled(size)))
             batches |= {f"{step} {size}": getattr(sender, step) for step in STEPS}
-        times = cpu_times(batches, times=200, rounds=9, clock=time.perf_counter)
+        times = cpu_times(batches, times=20, rounds=101, clock=time.perf_counter)
     for step in STEPS:
         small, large = (times[f"{step} {size}"] for size in SIZES)
         yield [kind, step, small, large, large / small]

@@ -43,10 +43,15 @@ class Connection:
         self._parameters, self.timeout = _parse(url), timeout
         self._connection: Any = None
         self._channel: Channel | None = None
+        self.spare_channels: list[Channel] = []
+        """Channels are used again, since pika takes 50 ms to close one."""
         self._classic: set[str] = set()
         self.is_blocked = False
 
     def open_channel(self) -> "Channel":
+        while self.spare_channels:
+            if (channel := self.spare_channels.pop()).is_open:
+                return channel
         if self._connection is None or not self._connection.is_open:
             self._connection = pika.Connection(self._parameters, timeout=self.timeout)
             self._connection.add_on_connection_blocked_callback(self._note_alarm)
@@ -135,6 +140,11 @@ class Channel:
 
     def put_back(self, tag: int) -> None:
         self._channel.basic_reject(tag, requeue=True)
+
+    def put_back_all(self, name: str) -> None:
+        """`name` is any queue. The broker answers about it only after it has acted on the rest."""
+        self._channel.basic_nack(0, multiple=True, requeue=True)
+        self.declare(name, passive=True)
 
     def publish(self, name: str, body: bytes, *, persistent: bool = True) -> None:
         """Returns once the broker has confirmed the message."""

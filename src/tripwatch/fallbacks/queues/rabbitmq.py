@@ -1,7 +1,7 @@
 """Keeping calls in RabbitMQ, in queues for those that are new, have failed and are set aside.
 
 A message can be read only by fetching it from the front. So a cursor holds the messages that it
-passes over, and the broker puts them back when the cursor's channel closes.
+passes over, and puts them back at its end. If its process dies, the broker does that.
 """
 
 import time
@@ -230,11 +230,12 @@ class RabbitMQCursor:
         self._ack(self._own_notes)
         channel, held = self._channel, self.held
         self._channel, self.held, self._empty = None, {}, set()
-        if channel is None or not channel.is_open:
+        if channel is None or not channel.is_open or not held:
             return
         declare = self._storage.reader.declare
         expected = {name: declare(name) + len(each) for name, each in held.items() if each}
-        channel.close()
+        channel.put_back_all(next(iter(held)))
+        self._storage.reader.spare_channels.append(channel)
         # A quorum queue counts the messages again only a moment later. Wait, to keep depth exact.
         deadline = time.monotonic() + 0.2
         while time.monotonic() < deadline and any(declare(n) < c for n, c in expected.items()):
