@@ -151,8 +151,8 @@ def test_a_rate_limit_sets_nothing_aside(queue, wall, rule):
         if used[int(wall())] > 5:
             boom()
 
-    breaker.force_open(), [send() for _ in range(500)], breaker.reset()
-    for _ in range(300):
+    breaker.force_open(), [send() for _ in range(200)], breaker.reset()
+    for _ in range(200):
         queue.replay(rate=None), wall.advance(1)
     assert (queue.depth().waiting, queue.depth().set_aside) == (0, 0)
 

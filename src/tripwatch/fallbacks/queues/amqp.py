@@ -141,10 +141,10 @@ class Channel:
     def put_back(self, tag: int) -> None:
         self._channel.basic_reject(tag, requeue=True)
 
-    def put_back_all(self, name: str) -> None:
-        """`name` is any queue. The broker answers about it only after it has acted on the rest."""
+    def put_back_all(self) -> None:
+        """Returns once the broker has acted on all that this channel has sent."""
         self._channel.basic_nack(0, multiple=True, requeue=True)
-        self.declare(name, passive=True)
+        self._ask(self._channel.basic_qos)  # It changes nothing, but it is answered in turn.
 
     def publish(self, name: str, body: bytes, *, persistent: bool = True) -> None:
         """Returns once the broker has confirmed the message."""

@@ -230,12 +230,15 @@ class RabbitMQCursor:
         self._ack(self._own_notes)
         channel, held = self._channel, self.held
         self._channel, self.held, self._empty = None, {}, set()
-        if channel is None or not channel.is_open or not held:
+        if channel is None or not channel.is_open:
             return
-        declare = self._storage.reader.declare
-        expected = {name: declare(name) + len(each) for name, each in held.items() if each}
-        channel.put_back_all(next(iter(held)))
-        self._storage.reader.spare_channels.append(channel)
+        reader = self._storage.reader
+        declare = reader.declare
+        try:
+            expected = {name: declare(name) + len(each) for name, each in held.items() if each}
+        finally:
+            channel.put_back_all()
+            reader.spare_channels.append(channel)
         # A quorum queue counts the messages again only a moment later. Wait, to keep depth exact.
         deadline = time.monotonic() + 0.2
         while time.monotonic() < deadline and any(declare(n) < c for n, c in expected.items()):
