@@ -194,7 +194,7 @@ class Agent:
 
     def is_master(self) -> bool:
         """Whether it has started workers, and has made no call since. Its circuits mean nothing."""
-        return bool(self._children) and count_calls() <= (self._calls_before_children or 0)
+        return bool(self._children) and count_calls() == self._calls_before_children
 
     # The breakers
 

@@ -73,6 +73,8 @@ def _report(snapshot: Snapshot, shadow: bool) -> CircuitReport:
     share = 1.0 if snapshot.admitted_share is None else snapshot.admitted_share
     is_closed = snapshot.state == "closed" and snapshot.mode is not Mode.FORCED
     is_limited = is_closed and (share < 1 or snapshot.reason is not None)
+    if is_closed and not (is_limited or shadow):
+        return HEALTHY
     return CircuitReport(
         state=f"{'forced_' * (snapshot.mode is Mode.FORCED)}{snapshot.state}",
         shadow=shadow,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tripwatch.breaker.sharing import SharedCircuit
-from tripwatch.control.reports import report_on
+from tripwatch.control.reports import HEALTHY, report_on
 from tripwatch.fleet.link import Link
 
 REFRESH_EVERY = 20.0
@@ -36,8 +36,9 @@ class HeartbeatDiff:
         states: dict[str, str] = {}
         for name, report in report_on((each, each.peek()) for _, each in members).items():
             states[name] = report.state
-            # The state has its own field, and the wait would change at each heartbeat.
-            if details := replace(report, state="closed", retry_after=None).as_json():
+            if report is not HEALTHY:
+                # The state has its own field, and the wait would change at each heartbeat.
+                details = replace(report, state="closed", retry_after=None).as_json()
                 states[DETAILS + name] = json.dumps(details)
         changed: dict[str, object] = dict(states.items() - self._states.items())
         for name in self._states.keys() - states.keys():
