@@ -1,29 +1,39 @@
 import argparse
 import logging
 
-from benchmarks.protection import harm, limits, live, overload, plot
-from benchmarks.protection.scenarios import cases_at
+from benchmarks.protection import cold_restart, half_working, limits, live, outages, overload, plot
 
-PARTS = ("harm", "limits", "overload", "live")
+PARTS = ("outages", "half_working", "overload", "limits", "cold_restart", "live")
 
+# The defaults were tuned at 1, 20 and 200 calls a second, with latencies of 0.02, 0.5, 5 and 20 s.
 parser = argparse.ArgumentParser(description="How well the defaults protect, beside the peers'.")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-parser.add_argument("--seed", type=int, default=1000, help="the defaults were tuned on 0 to 59")
-parser.add_argument("--rates", type=float, nargs="+", default=(1, 20, 200), help="calls a second")
-parser.add_argument("--plot", metavar="FILE", help="only draw one outage, into this file")
+parser.add_argument("--seed", type=int, default=50_000, help="tuning used seeds under 20,000")
+parser.add_argument("--rates", type=float, nargs="+", default=(2, 30, 300), help="calls a second")
+parser.add_argument(
+    "--latencies",
+    type=float,
+    nargs="+",
+    default=(0.03, 1.5, 15),
+    help="median seconds for a good call; outages use the first",
+)
+parser.add_argument("--plot", metavar="FILE", help="only draw the default rule, into this file")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS):
     parser.error(f"there is no part {unknown.pop()!r}; give any of {', '.join(PARTS)}")
 
 logging.disable(logging.WARNING)
+seed, rates, latencies = arguments.seed, arguments.rates, arguments.latencies
 if arguments.plot:
-    plot.draw(arguments.plot, arguments.seed)
+    plot.draw(arguments.plot, seed)
     raise SystemExit
 reports = {
-    "harm": lambda seed: harm.report(seed, cases_at(arguments.rates)),
-    "limits": limits.report,
-    "overload": overload.report,
-    "live": live.report,
+    "outages": lambda: outages.report(seed, rates, latencies[0]),
+    "half_working": lambda: half_working.report(seed, rates, latencies),
+    "overload": lambda: overload.report(seed, rates, latencies),
+    "limits": lambda: limits.report(seed),
+    "cold_restart": lambda: cold_restart.report(seed),
+    "live": lambda: live.report(seed),
 }
 for part in arguments.parts or PARTS:
-    reports[part](arguments.seed)
+    reports[part]()
