@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.table import print_table
+from proofs.scripted import ScriptedAdaptive
 from proofs.world import TICK, Scenario, Step, Violation, World
 from tripwatch.core.backoff import Backoff
 from tripwatch.core.policy import Policy
@@ -37,8 +38,11 @@ def scenarios(callers: int) -> list[Scenario]:
     # Overdue after two ticks, when its place has already expired; and after one, before that.
     slow, slower = {"slow_after": TICK / 2, "probe_timeout": 2 * TICK}, {"slow_after": TICK}
     backoff = Backoff(TICK, factor=2, limit=2 * TICK, jitter=0)
+    default = {"trip": ScriptedAdaptive(), "open_for": None, "probes": None}
     fewer = callers - 1
     return [
+        scenario("the defaults", fewer, default),
+        scenario("the defaults, reconfigured", fewer - 1, default, default | slower, {}),
         scenario("one probe", callers, {}),
         scenario("two probes", callers, {"probes": 2}),
         scenario("overdue before the place expires", fewer, slow | {"probes": 2}),

@@ -3,10 +3,12 @@
 The world keeps its own record of who was admitted when, so no check trusts the machine's.
 """
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from proofs.scripted import EVIDENCE, OVERLOAD, ScriptedAdaptive, ScriptedSilence, ScriptedThrottle
 from tripwatch.core import machine
 from tripwatch.core.backoff import Backoff
 from tripwatch.core.machine import HUNG_PROBE_INTERVAL, RemoteOrigin
@@ -14,7 +16,7 @@ from tripwatch.core.phases import CallRecord, Closed, Forced, HalfOpen, Open, Tr
 from tripwatch.core.policy import Policy
 from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, Mode, State
 
-TICK = HUNG_PROBE_INTERVAL / 2
+TICK = HUNG_PROBE_INTERVAL
 """Time moves in these. No policy may tell a call aged two ticks from an older one."""
 TICKS_TO_RECOVER = 12
 
@@ -58,6 +60,10 @@ class Caller:
     """An unanswered probe of this outage."""
     may_be_overdue: bool
     streaming: bool = False
+    on_trial: bool = False
+    """A probe that has given its first item, and must still show that it does not break."""
+    thought_hung: bool = False
+    """It was under way when silence opened the circuit."""
     abandoned: bool = False
     """A probe that timed out, but whose thread runs on."""
 
@@ -74,6 +80,7 @@ class World:
         self.callers: list[Caller] = []
         self.state = CLOSED
         self.passed = 0
+        self.throttling = False
         self.machine = machine.Machine("explored", policy, self.now, self.hear, print)
 
     def steps(self, scenario: Scenario) -> list[Step]:
@@ -82,11 +89,30 @@ class World:
             steps.append(("call",))
         for index, caller in enumerate(self.callers):
             steps += [(result, index) for result in caller.possible_results()]
+        if isinstance(self.machine.policy.trip, ScriptedAdaptive):
+            steps += self._adaptive_steps()
         others = (policy for policy in scenario.policies if policy != self.machine.policy)
         return steps + [("reconfigure", policy) for policy in others]
 
+    def _adaptive_steps(self) -> Iterator[Step]:
+        phase = self.machine.phase
+        if isinstance(phase, Closed):
+            for index in (n for n, caller in enumerate(self.callers) if caller.counts):
+                yield "fail_and_open", index
+                if not phase.throttling:
+                    yield "fail_and_throttle", index
+            if phase.throttling:
+                yield ("throttled_call",)
+            if phase.silence:
+                yield ("hear_silence",)
+
     def take(self, step: Step) -> None:
         getattr(self, step[0])(*step[1:])
+        phase: Any = self.machine.phase
+        if isinstance(phase, Closed) and phase.silence:
+            phase.silence = cast(Any, ScriptedSilence())
+        throttles = isinstance(phase, Closed) and phase.throttling is not None
+        require(self.throttling == throttles, "the start and end of throttling are announced")
         require(self.state is self.machine.phase.state, "every change is announced")
         waiting = {caller.ticket for caller in self.callers if not caller.streaming}
         require(all(map(waiting.issuperset, self._held())), "an answered call holds nothing")
@@ -96,12 +122,24 @@ class World:
     def hear(self, change: Transition) -> None:
         event = change.event
         require(event.old is self.state, "changes are announced in order")
+        if change.is_throttling:
+            require(
+                self.throttling == (change.outage is None), "throttling starts and ends in turn"
+            )
+            self.throttling = not self.throttling
+            return
+        require(not self.throttling, "throttling ends before the state changes")
         if event.reason.endswith(("probe passed", "probes passed")):
-            require(self.passed >= self.machine.policy.probes, "closing takes enough probes")
+            enough = self.passed >= self.machine.policy.probes_to_pass
+            require(enough, "closing takes enough probes")
+        is_for_silence = event.is_trip and change.outage and change.outage.cause == "unanswered"
         self.state, self.passed = event.new, 0
         for caller in self.callers:
-            caller.counts = caller.may_be_overdue = False
-            caller.probing &= event.new is not CLOSED and event.mode is not Mode.FORCED
+            is_same_outage = event.new is not CLOSED and event.mode is not Mode.FORCED
+            caller.thought_hung &= is_same_outage
+            caller.thought_hung |= bool(is_for_silence) and caller.counts
+            caller.counts = caller.may_be_overdue = caller.on_trial = False
+            caller.probing &= is_same_outage
 
     # Time
 
@@ -112,7 +150,13 @@ class World:
         for caller in self.callers:
             if caller.may_be_overdue and self.machine.is_slow(caller.ticket, self.now):
                 caller.counts = caller.may_be_overdue = False
+            if caller.on_trial and self.now - caller.ticket.started >= self._stream_trial():
+                caller.on_trial, self.passed = False, self.passed + 1
         self.machine.advance(self.now)
+
+    def _stream_trial(self) -> float:
+        phase = self.machine.phase
+        return phase.outage.stream_trial if isinstance(phase, Open | HalfOpen) else 0.0
 
     # Calls
 
@@ -124,7 +168,8 @@ class World:
         before = unwatched and self._circuit()
         self.look()
         admitted = self.machine.admit(ticket, self.now) is None
-        if unwatched:
+        # No success is ever timed here, so under `Adaptive` no admission would be skipped.
+        if unwatched and not isinstance(self.machine.policy.trip, ScriptedAdaptive):
             idle = ticket.phase is unwatched and not self.machine.watched
             require(idle and before == self._circuit(), "a skipped admission does nothing")
         if not admitted:
@@ -141,16 +186,17 @@ class World:
         policy = self.machine.policy
         ages = [(self.now - c.ticket.started, c.counts) for c in self.callers if c.probing]
         holding = sum(counts and age < policy.probe_timeout for age, counts in ages)
-        require(self.passed + holding < policy.probes, "probes stay within their limit")
-        if len(ages) >= 2 * policy.probes:
-            require(min(ages)[0] >= HUNG_PROBE_INTERVAL, "hung probes do not pile up")
+        holding += sum(caller.on_trial for caller in self.callers)
+        require(self.passed + holding < policy.probes_to_pass, "probes stay within their limit")
+        if len(ages) >= policy.probes_at_once * (1 if policy.open_for is None else 2):
+            require(min(ages)[0] > 0, "hung probes do not pile up")
 
     def succeed(self, index: int) -> None:
         if self.machine.is_slow(self.callers[index].ticket, self.now):
             return self.fail(index)
         caller, at_rest, was = self.callers.pop(index), self.machine.at_rest, self.state
-        self.passed += caller.counts and caller.probing
-        unmoved = self._settle(caller, self.machine.succeeded, self.now)
+        self.passed += (caller.counts and caller.probing) or caller.on_trial
+        unmoved = self._answer(caller, self.machine.succeeded)
         require(unmoved or not at_rest, "a skipped success does nothing")
         return require(self.state in (was, CLOSED), "a success never opens a circuit")
 
@@ -159,6 +205,33 @@ class World:
         self._settle(caller, self.machine.failed, self.now, "Boom")
         if caller.counts and was is HALF_OPEN:
             require(self.state is OPEN, "a failed probe reopens the circuit")
+
+    def fail_and_open(self, index: int) -> None:
+        phase: Any = self.machine.phase
+        (phase.throttling.throttle if phase.throttling else phase.counter).verdict = EVIDENCE
+        self.fail(index)
+        require(self.state is OPEN, "a verdict opens the circuit")
+
+    def fail_and_throttle(self, index: int) -> None:
+        phase: Any = self.machine.phase
+        phase.counter.verdict = OVERLOAD
+        self.fail(index)
+        require(self.throttling and self.state is CLOSED, "overload leaves the circuit closed")
+        phase.throttling = phase.throttling._replace(throttle=ScriptedThrottle(self.now))
+
+    def throttled_call(self) -> None:
+        self.look()
+        phase: Any = self.machine.phase
+        if self.throttling:
+            phase.throttling.throttle.rejects = True
+            require(not self.call(), "no call gets past the throttle")
+            phase.throttling.throttle.rejects = False
+
+    def hear_silence(self) -> None:
+        phase: Any = self.machine.phase
+        phase.silence.verdict = EVIDENCE
+        self.look()
+        require(self.state is OPEN, "silence opens the circuit")
 
     def abandon(self, index: int) -> None:
         ticket = self.callers[index].ticket
@@ -169,16 +242,30 @@ class World:
         )
 
     def ignore(self, index: int) -> None:
-        unmoved = self._settle(self.callers.pop(index), self.machine.released)
-        require(unmoved, "an ignored call moves nothing")
+        caller = self.callers.pop(index)
+        self.passed += (on_trial := caller.on_trial)
+        unmoved = self._settle(caller, self.machine.ignored, self.now)
+        require(unmoved or on_trial, "an ignored call moves nothing")
 
     def deliver(self, index: int) -> None:
         caller = self.callers[index]
         late = self.machine.is_slow(caller.ticket, self.now)
-        self.passed += caller.counts and caller.probing and not late
-        self._settle(caller, self.machine.delivered, self.now)
-        caller.counts &= not late
+        if late:
+            self._settle(caller, self.machine.delivered, self.now)
+            caller.counts = caller.thought_hung = False
+        else:
+            is_probe = caller.counts and caller.probing
+            caller.on_trial = is_probe and self._stream_trial() > 0
+            self.passed += is_probe and not caller.on_trial
+            self._answer(caller, self.machine.delivered)
         caller.streaming, caller.probing, caller.may_be_overdue = True, False, False
+
+    def _answer(self, caller: Caller, tell: Any) -> bool:
+        if not caller.thought_hung:
+            return self._settle(caller, tell, self.now)
+        tell(caller.ticket, self.now)
+        require(self.state is CLOSED, "a late answer withdraws a trip for silence")
+        return False
 
     def _settle(self, caller: Caller, tell: Any, *arguments: object) -> bool:
         """Tell the machine, and say whether the circuit and the other calls are as they were."""
@@ -233,11 +320,13 @@ class World:
         if isinstance(phase := self.machine.phase, Forced) and phase.until is None:
             self.reset()
         for ticks in range(TICKS_TO_RECOVER):
-            for _ in range(self.machine.policy.probes):
+            for _ in range(self.machine.policy.probes_to_pass):
                 if self.call():
                     self.succeed(-1)
             phase = self.machine.phase
-            if isinstance(phase, Closed) and not phase.ramp and not self.machine.watched:
+            if isinstance(phase, Closed) and not (
+                phase.ramp or self.throttling or self.machine.watched
+            ):
                 return ticks
             self.tick()
         raise Violation("a healthy dependency leads back to closed")
@@ -245,7 +334,11 @@ class World:
     # Telling worlds apart. Times are relative and capped, so there are finitely many.
 
     def fingerprint(self) -> Hashable:
-        return self._circuit(), self.state, self.passed, *map(self._describe, self.callers)
+        phase: Any = self.machine.phase
+        # Any answer ends a silence, even a stale one, so this is not part of `_circuit`.
+        silence = isinstance(phase, Closed) and phase.silence is not None
+        callers = map(self._describe, self.callers)
+        return self._circuit(), silence, self.state, self.passed, *callers
 
     def _circuit(self) -> tuple[object, ...]:
         real, now = self.machine, self.now
@@ -258,15 +351,17 @@ class World:
                 ramp = phase.ramp and (round(phase.ramp.credit, 6), now > phase.ramp.start)
                 closed_for = now - phase.since
                 relapse = backoff and phase.after_outage and closed_for <= 2 * backoff.limit
-                own = phase.counter.pressure(now), ramp, closed_for if relapse else None
+                throttle = phase.throttling and (phase.throttling.throttle.is_over(now),)
+                own = phase.counter.pressure(now), ramp, throttle, closed_for if relapse else None
             case Open():
-                own = max(0, phase.until + phase.standby - now)
+                own = math.ceil(max(0, phase.until + phase.standby - now) / TICK)
             case HalfOpen():
                 own = phase.passed
             case Forced():
                 own = phase.state, phase.until and max(0, phase.until - now)
         rounds = backoff and min(real.failed_rounds, 1)
-        return type(phase), own, policy, rounds, real.at_rest, real.unwatched is phase
+        trial = math.ceil(self._stream_trial() / TICK)
+        return type(phase), own, policy, rounds, trial, real.at_rest, real.unwatched is phase
 
     def _held(self) -> list[set[CallRecord]]:
         phase = self.machine.phase
@@ -283,10 +378,15 @@ class World:
         timed = current or caller.counts or caller.probing or caller.may_be_overdue
         waited = min(self.machine.waited(ticket, self.now), 2 * TICK) if timed else 0
         record = caller.counts, caller.probing, caller.may_be_overdue, caller.streaming
+        # A stream's age matters only when it breaks, and then only up to `probe_timeout`.
+        age = min(self.now - ticket.started, self.machine.policy.probe_timeout)
         return (
             waited,
+            age if caller.streaming and current else 0,
             current,
             *record,
             caller.abandoned,
+            caller.on_trial,
+            caller.thought_hung,
             *(ticket in held for held in self._held()),
         )

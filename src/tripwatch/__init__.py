@@ -16,6 +16,7 @@ from tripwatch.breaker.permit import Permit
 from tripwatch.core.backoff import Backoff
 from tripwatch.core.counters import Counts
 from tripwatch.core.rules import (
+    Adaptive,
     ConsecutiveFailures,
     FailureCount,
     FailureRate,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from tripwatch.fallbacks import fallback
 
 __all__ = [
+    "Adaptive",
     "Backoff",
     "BreakerGroup",
     "CallTimeoutError",

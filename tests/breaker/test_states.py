@@ -36,7 +36,7 @@ def test_a_rejection_says_why_and_for_how_long(clock):
     with pytest.raises(CircuitOpenError) as rejection:
         breaker.admit()
     assert str(rejection.value) == (
-        "circuit 'payments' is open (8 net failures, last: ConnectionRefusedError); "
+        "circuit 'payments' is open (8 of 8 calls failed, last: ConnectionRefusedError); "
         "next probe in 0.4 s"
     )
 

@@ -10,8 +10,9 @@ def pace_after(*durations):
     return latency
 
 
-def test_the_usual_call_is_assumed_until_there_are_ten():
-    assert pace_after(*range(1, 10)).usual == 0.2
+def test_the_usual_call_is_assumed_until_one_is_measured():
+    assert pace_after().usual == 0.2
+    assert pace_after(3).usual == 3
     assert pace_after(*range(1, 11)).usual == 5.5
 
 

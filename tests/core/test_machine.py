@@ -109,35 +109,40 @@ def test_an_unanswered_probe_loses_its_place_but_its_result_still_counts():
     assert rig.state == "closed"
 
 
-def test_past_twice_the_probes_hung_one_more_goes_every_five_minutes():
+def test_past_twice_the_probes_hung_each_next_one_waits_longer_up_to_five_minutes():
     rig = Rig(probes=3).ready()
     for _ in range(2):
         for _ in range(3):
             rig.start()
         rig.wait(30)
-    for pause in (269.5, 299.5):
-        assert rig.wait(pause).refusal()
-        rig.wait(0.5).start()
+    covered = 60
+    rig.start()
+    for _ in range(9):
+        pause = min(0.45 * covered, 300)
+        assert rig.wait(pause - 0.01).refusal()
+        rig.wait(0.02).start()
+        covered += pause + 0.01
+    assert pause == 300
 
 
 def test_hung_probes_are_counted_across_rounds_until_they_answer():
-    rig = Rig(slow_after=1).ready()
+    rig = Rig(slow_after=1, open_for=0.25).ready()
     hung = []
     for _ in range(2):
         hung.append(rig.start())
-        assert rig.wait(2).state == "open"
-        rig.wait(10)
+        assert rig.wait(1.25).state == "open"
+        rig.wait(0.25)
     assert (rig.state, rig.refusal()) == ("half_open", TRIPPED)
     rig.fail(hung[0])
     assert rig.refusal() is None
 
 
 def test_a_probe_that_was_given_up_on_counts_as_hung_until_it_is_released():
-    rig = Rig().ready()
+    rig = Rig(open_for=1).ready()
     for _ in range(2):
         rig.fail(probe := rig.start())
         rig.machine.still_hangs(probe)
-        rig.wait(10)
+        rig.wait(1)
     assert rig.refusal()
     rig.machine.released(probe)
     rig.succeed()
@@ -145,13 +150,13 @@ def test_a_probe_that_was_given_up_on_counts_as_hung_until_it_is_released():
     assert rig.state == "closed"
 
 
-def test_the_five_minutes_run_from_the_newest_hung_probe_whichever_was_given_up_on_last():
+def test_the_interval_runs_from_the_newest_hung_probe_whichever_was_given_up_on_last():
     rig = Rig().ready()
     older = rig.start()
     rig.wait(100).start()
     rig.fail(older)
     rig.machine.still_hangs(older)
-    assert rig.wait(299).refusal()
+    assert rig.wait(44).refusal()
     rig.wait(1).start()
 
 

@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 
 from tripwatch import ConsecutiveFailures, FailureCount, FailureRate, NetFailures, When
+from tripwatch.core.counters import Failure
 
 
 def play(rule, script):
@@ -19,9 +20,9 @@ def play(rule, script):
         elif step == "A":
             counter.admitted(now)
         elif step == "S":
-            counter.succeeded(now)
+            counter.succeeded(now, 1)
         else:
-            evidence = counter.failed(now, step == "L")
+            evidence = counter.failed(now, Failure(1, 1, 0, slow=step == "L"))
     return evidence, counter.pressure(now)
 
 
@@ -87,7 +88,7 @@ def test_a_rate_over_time_forgets_no_more_than_a_hundredth_early():
 def test_a_rate_over_time_does_not_grow_with_traffic():
     counter = FailureRate(0.5, within=1).start(5, pytest.fail)
     for step in range(300):
-        counter.succeeded(5 + step / 400)
+        counter.succeeded(5 + step / 400, step)
     assert len(counter.buckets) <= 76
 
 
@@ -116,7 +117,10 @@ def test_a_predicates_counts_clear_at_the_first_use_after_reset_every():
 @pytest.mark.parametrize("combine", [lambda rule: rule, lambda rule: rule | rule])
 def test_a_predicate_that_raises_is_reported_and_opens_nothing(combine):
     faults = []
-    assert combine(When(lambda _: 1 / 0)).start(0, faults.append).failed(0, False) is None
+    assert (
+        combine(When(lambda _: 1 / 0)).start(0, faults.append).failed(0, Failure(1, 1, 0, False))
+        is None
+    )
     assert {type(fault) for fault in faults} == {ZeroDivisionError}
 
 

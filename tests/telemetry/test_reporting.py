@@ -1,4 +1,5 @@
 import logging
+import re
 from contextlib import suppress
 
 import pytest
@@ -10,7 +11,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased
 
 from tests.contract import MARKER, call_logs, call_spans, change_logs, change_spans, everything
-from tests.support import boom, counts, fail
+from tests.support import boom, counts, fail, run_python
 from tripwatch import RejectedError, Telemetry
 from tripwatch.telemetry import KeepStateChanges
 
@@ -32,7 +33,7 @@ def test_an_outage_reads_as_one_trip(make_breaker, signals, clock):
         ("warning", "3 consecutive failures, last: ConnectionError", 0),
         ("info", "the wait has passed", 2),
         ("info", "a probe failed: ConnectionError", 2),
-        ("info", "the wait has passed", 3),
+        ("debug", "the wait has passed", 3),
         ("info", "1 probe passed", 3),
     ]
     changes, calls = change_spans(signals), call_spans(signals)
@@ -153,3 +154,21 @@ def test_a_standard_logger_may_be_given(make_breaker, caplog, wrap):
     [record] = caplog.records
     assert record.name == "app"
     assert "circuit_breaker.state='open'" in record.message
+
+
+@pytest.mark.parametrize("is_configured", [False, True])
+def test_with_no_logging_configured_the_end_of_a_warning_shows_too(is_configured):
+    code = f"""
+        import logging, tripwatch.testing
+        if {is_configured}:
+            logging.basicConfig()
+        clock = tripwatch.testing.FakeClock()
+        breaker = tripwatch.CircuitBreaker("db", clock=clock)
+        for _ in range(10):
+            breaker.admit().fail()
+            clock.advance(5)
+        breaker.call(int), breaker.call(int), breaker.force_open(), breaker.reset()
+    """
+    shown = re.findall(r"reason='([^']*)'", run_python(code).stderr)
+    endings = [] if is_configured else ["2 probes passed", "forced open", "reset"]
+    assert shown == ["8 of 8 calls failed, last: failure", *endings]

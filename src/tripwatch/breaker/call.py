@@ -11,6 +11,7 @@ from tripwatch.breaker.classify import Verdict, judge_error
 from tripwatch.breaker.contention import wait_for
 from tripwatch.breaker.engine import Engine, replaying, running_probes
 from tripwatch.core.phases import NOT_WAITING, HalfOpen
+from tripwatch.core.silence import QUIET_AFTER
 from tripwatch.core.states import (
     CLOSED,
     FAILURE,
@@ -34,11 +35,17 @@ def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "
     call.engine = engine
     call.subject = subject
     call.outcome = call.span = call.context = call.attributes = call.first_item_after = None
-    call.phase = engine.machine.unwatched
-    if call.phase is not None and not on_worker and not engine.settings.max_concurrent:
-        clock = engine.clock
+    call.phase = phase = engine.machine.unwatched
+    clock = engine.clock
+    if (
+        phase is not None
+        and (now := clock()) - engine.latency.last_success < QUIET_AFTER
+        and not on_worker
+        and not engine.settings.max_concurrent
+    ):
         call.state = CLOSED
-        call.started = call.waiting_since = clock()
+        call.started = call.waiting_since = now
+        call.number = phase.admitted = phase.admitted + 1
         engine.in_flight.add(call)
     elif rejection := engine.decide(call, on_worker):
         raise rejection.pop()  # A name for it would tie the error and this frame in a cycle.
@@ -115,12 +122,16 @@ class Call(TracedCall):
         with self.engine.lock:
             self.engine.machine.pause(self)
 
-    def resume(self) -> float:
+    def resume(self, may_be_silent: bool = False) -> float:
         engine = self.engine
         with engine.lock:
             now = engine.clock()
             if self in engine.in_flight:
                 engine.machine.resume(self, now)
+                if replaying.get():
+                    engine.machine.unwatch(self)
+                elif may_be_silent:
+                    engine.machine.allow_silence(self)
         return now
 
     def first_item(self) -> None:
@@ -128,7 +139,10 @@ class Call(TracedCall):
         with engine.lock:
             if self.first_item_after is None and self in engine.in_flight:
                 now = engine.clock()
-                if self.waiting_since <= now and not engine.machine.is_slow(self, now):
+                if engine.machine.is_slow(self, now):
+                    if replaying.get():
+                        self.phase = None  # A replay's slowness moves no circuit.
+                elif self.waiting_since <= now:
                     engine.latency.succeeded(now, now - self.waiting_since)
                 engine.machine.delivered(self, now)
         engine.outbox.deliver()
@@ -238,7 +252,7 @@ class Call(TracedCall):
     ) -> None:
         engine = self.engine
         if outcome is IGNORED or replaying.get():
-            engine.machine.released(self)
+            engine.machine.ignored(self, now)
         elif outcome is SLOW:
             engine.machine.failed(self, now)
         else:

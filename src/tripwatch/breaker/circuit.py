@@ -17,7 +17,6 @@ from tripwatch.breaker.pickling import Picklable, live
 from tripwatch.breaker.readings import INSTRUMENTS
 from tripwatch.breaker.settings import (
     CHECKS,
-    DEFAULT_OPEN_FOR,
     DEFAULT_TRIP,
     Changeable,
     check_settings,
@@ -61,9 +60,11 @@ class CircuitBreaker(Picklable):
 
     Args:
         name: What it is called in errors and signals: one line of at most 200 characters.
-        trip: The rule that says when a closed circuit opens.
+        trip: The rule that says when a closed circuit opens. `Adaptive` also throttles.
         open_for: How long an open circuit waits before it probes: a `Backoff` or a fixed time.
+            By default the wait follows the traffic, and grows from 0.1 s to 5 s.
         probes: How many trial calls a half-open circuit lets in, and how many must pass.
+            By default two, which are sent one at a time unless `open_for` is given.
         probe_timeout: How long an unanswered probe keeps other probes out.
         failure_on: Which errors are failures: a class, a tuple of classes or a predicate. Other
             errors are successes. By default, all are failures but a healthy "no", such as a 404.
@@ -86,8 +87,8 @@ class CircuitBreaker(Picklable):
         name: str,
         *,
         trip: TripRule = DEFAULT_TRIP,
-        open_for: Backoff | Duration = DEFAULT_OPEN_FOR,
-        probes: int = 2,
+        open_for: Backoff | Duration | None = None,
+        probes: int | None = None,
         probe_timeout: Duration = 30,
         failure_on: ErrorFilter = is_failure_by_default,
         ignore: ErrorFilter = (),

@@ -14,7 +14,6 @@ from tripwatch.breaker.settings import Settings
 from tripwatch.breaker.workers import Workers
 from tripwatch.core import phases
 from tripwatch.core.backoff import jitter_source
-from tripwatch.core.latency import LatencyAverage
 from tripwatch.core.machine import Machine
 from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase
 from tripwatch.core.states import HALF_OPEN, OPEN, REJECTED, Snapshot
@@ -60,9 +59,12 @@ class Engine:
         self.workers: Workers | None = None
         self.shadow_admitted: set[TracedCall] | None = None
         """Calls in flight that only shadow mode let in. They hold no `max_concurrent` slot."""
-        self.totals, self.latency = Totals(), LatencyAverage()
+        self.totals = Totals()
         self.outbox = Outbox(self.totals, emitter)
-        self.machine = Machine(name, settings, clock(), self.outbox.post, self.outbox.post_fault)
+        self.machine = Machine(
+            name, settings, clock(), self.outbox.post, self.outbox.post_fault, self.in_flight
+        )
+        self.latency = self.machine.latency
         self._adopt(settings)
         reset_after_fork(self)
 
@@ -101,6 +103,8 @@ class Engine:
                 if reason is not None:
                     wait = phases.retry_after(phase, now)
                     error = CircuitOpenError(self.name, state, reason, wait)
+                elif replaying.get():
+                    machine.unwatch(call)
             if error is None or settings.shadow:
                 self._let_in(call, on_worker, error)
                 return None
@@ -152,9 +156,10 @@ class Engine:
         return len(self.in_flight) + (len(self.workers.abandoned) if self.workers else 0)
 
     def incident(self) -> StateChangeSpan | None:
-        """The change that began the present outage, ramp-up or forced state. Hold the lock."""
+        """What began the present outage, ramp-up, throttling or forced state. Hold the lock."""
         phase = self.machine.phase
-        return None if type(phase) is Closed and not phase.ramp else self.outbox.last_incident
+        is_normal = type(phase) is Closed and not phase.ramp and not phase.throttling
+        return None if is_normal else self.outbox.last_incident
 
     @contextmanager
     def up_to_date(self) -> Iterator[float]:
@@ -182,12 +187,12 @@ class Engine:
                 self.name,
                 phase.state,
                 self.machine.mode,
-                None if isinstance(phase, Closed) else phase.outage.reason,
+                outage.reason if (outage := phases.outage_of(phase)) else None,
                 phases.retry_after(phase, now),
                 self.totals.calls.copy(),
                 self.active(),
                 phases.pressure(phase, now),
-                phases.admitted_share(phase, now) if self.settings.ramp_up else None,
+                phases.admitted_share(phase, now),
                 self.totals.last_opened or None,
             )
         if incident is None or incident.outage is None:

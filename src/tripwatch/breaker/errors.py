@@ -20,7 +20,7 @@ class RejectedError(Exception):
 
 
 class CircuitOpenError(RejectedError):
-    """The circuit is open, has all the probes it wants, or is still ramping up."""
+    """The circuit is open, has all the probes it wants, is throttling, or is still ramping up."""
 
     def __init__(
         self, name: str, state: State, reason: str, retry_after: float | None = None

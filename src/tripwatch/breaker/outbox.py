@@ -1,5 +1,6 @@
 """State changes are posted under the breaker's lock, and delivered in order outside it."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,10 +9,12 @@ from functools import partial
 
 from tripwatch._gc import own_context, skipped_in_gc
 from tripwatch.core.phases import Transition
-from tripwatch.core.states import StateChange
+from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, Mode, StateChange
 from tripwatch.core.totals import Totals
 from tripwatch.telemetry.changes import StateChangeSpan
 from tripwatch.telemetry.emitter import Emitter
+
+ROUND_LOGGED_EVERY = 60.0
 
 
 class _WaitBudget:
@@ -37,6 +40,7 @@ class Outbox:
     __slots__ = (
         "_delivering",
         "_emitter",
+        "_quiet_until",
         "_totals",
         "last_incident",
         "listener",
@@ -51,6 +55,7 @@ class Outbox:
         """A store's callbacks. Unlike the listener, they also hear of a change of mode."""
         self.last_incident: StateChangeSpan | None = None
         """The change that began the latest outage or forced state."""
+        self._quiet_until = -math.inf
         self.forget_pending()
 
     def forget_pending(self) -> None:
@@ -69,7 +74,20 @@ class Outbox:
         ):
             self.last_incident = change
             self._emitter.identity.promote()
-        self._postpone(self._report, change)
+        self._postpone(self._report, change, self._is_routine(transition))
+
+    def _is_routine(self, transition: Transition) -> bool:
+        """Rounds of probing repeat, so only the first and then one a minute are worth a line."""
+        event = transition.event
+        if CLOSED in (event.old, event.new) or event.mode is Mode.FORCED:
+            self._quiet_until = -math.inf
+        elif transition.at < self._quiet_until or (
+            event.new is HALF_OPEN and self._quiet_until > -math.inf
+        ):
+            return True
+        elif event.new is OPEN:
+            self._quiet_until = transition.at + ROUND_LOGGED_EVERY
+        return False
 
     def post_fault(self, fault: Exception) -> None:
         self._postpone(self._emitter.fault, "the trip rule's predicate", fault)
@@ -99,8 +117,10 @@ class Outbox:
             finally:
                 delivering.release()
 
-    def _report(self, change: StateChangeSpan) -> None:
-        change.report()
+    def _report(self, change: StateChangeSpan, is_routine: bool) -> None:
+        change.report(is_routine)
+        if change.is_throttling:
+            return
         for subscriber in self.subscribers:
             self._notify("the store", subscriber, change.event)
         if self.listener is not None and change.event.old is not change.event.new:

@@ -60,9 +60,13 @@ class Permit:
         """
         self._call.pause()
 
-    def resume(self) -> None:
-        """Say that the call is waiting for the dependency. That wait is timed from now."""
-        self._call.resume()
+    def resume(self, *, may_be_silent: bool = False) -> None:
+        """Say that the call is waiting for the dependency. That wait is timed from now.
+
+        Give `may_be_silent` for a call such as a subscription, which a healthy dependency may
+        leave unanswered. The default rule then takes its wait for no sign of a hang.
+        """
+        self._call.resume(may_be_silent)
 
     def first_item(self) -> None:
         """Say that a stream has begun to deliver. However long it then lasts, it is not slow."""

@@ -38,7 +38,7 @@ def _condition_of(engine: Engine) -> Condition:
                 return Condition.CLOSED
             if shadow:
                 return Condition.SHADOW_THROTTLED
-            return Condition.RAMPING_UP if phase.ramp else Condition.THROTTLED
+            return Condition.THROTTLED if phase.throttling else Condition.RAMPING_UP
         if phase.state is CLOSED:
             return Condition.FORCED_CLOSED
         is_idle = isinstance(phase, HalfOpen) and now - phase.last_call >= IDLE_AFTER
@@ -77,8 +77,7 @@ def _pressure(engine: Engine) -> Points:
 
 def _admitted(engine: Engine) -> Points:
     with engine.lock:
-        share = phases.admitted_share(engine.machine.phase, engine.clock())
-    return [((), share)] if engine.settings.ramp_up else []
+        return [((), phases.admitted_share(engine.machine.phase, engine.clock()))]
 
 
 def _calls(totals: Totals) -> Points:

@@ -10,11 +10,10 @@ from tripwatch.core import checks
 from tripwatch.core.backoff import Backoff
 from tripwatch.core.checks import Duration
 from tripwatch.core.policy import Policy
-from tripwatch.core.rules import NetFailures, TripRule
+from tripwatch.core.rules import Adaptive, TripRule
 from tripwatch.core.states import StateChange
 
-DEFAULT_TRIP = NetFailures(8)
-DEFAULT_OPEN_FOR = Backoff(0.1, factor=1.15, limit=1.6, jitter=0.2, stretch_to=5)
+DEFAULT_TRIP = Adaptive()
 
 Check: TypeAlias = Callable[[str, Any], object]
 
@@ -23,8 +22,8 @@ class Changeable(TypedDict, total=False):
     """The options that `reconfigure` takes. `CircuitBreaker` explains them."""
 
     trip: TripRule
-    open_for: Backoff | Duration
-    probes: int
+    open_for: Backoff | Duration | None
+    probes: int | None
     probe_timeout: Duration
     failure_on: ErrorFilter
     ignore: ErrorFilter
@@ -63,8 +62,8 @@ def _optional(check: Check) -> Check:
 
 CHECKS: dict[str, Check] = {
     "trip": _trip,
-    "open_for": _open_for,
-    "probes": checks.count,
+    "open_for": _optional(_open_for),
+    "probes": _optional(checks.count),
     "probe_timeout": partial(checks.seconds, endless=True),
     "failure_on": as_test,
     "ignore": as_test,

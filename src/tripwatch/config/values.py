@@ -13,6 +13,7 @@ from tripwatch.config.durations import read_duration, write_duration
 from tripwatch.core import checks
 from tripwatch.core.backoff import Backoff
 from tripwatch.core.rules import (
+    Adaptive,
     Combination,
     ConsecutiveFailures,
     FailureCount,
@@ -28,6 +29,8 @@ _RULES: dict[str, type[TripRule]] = {
     "failure_count": FailureCount,
     "failure_rate": FailureRate,
 }
+ADAPTIVE = "adaptive"
+"""How a file names the default rule, wait and probes."""
 _JOINS = {"any": "|", "all": "&"}
 _LONGEST_JOIN = 20
 _SWITCHED = {"slow_after", "timeout", "ramp_up", "max_concurrent"}
@@ -47,6 +50,8 @@ def read_value(option: str, value: object) -> object:
     """What the constructor takes for it. The constructor makes the remaining checks."""
     if option in _SWITCHED and value is False:
         return None
+    if value == ADAPTIVE and option in ("trip", "open_for", "probes"):
+        return Adaptive() if option == "trip" else None
     if option == "trip":
         return _within(option, _read_rule, value)
     if option == "open_for" and isinstance(value, dict):
@@ -74,8 +79,13 @@ def _read_backoff(table: dict[str, object]) -> Backoff:
 
 
 def _read_rule(table: object) -> TripRule:
+    if table == ADAPTIVE:
+        raise ValueError(f'"{ADAPTIVE}" cannot be combined; give trip = "{ADAPTIVE}" alone')
     if not isinstance(table, dict) or not table:
-        raise TypeError(f"{table!r:.80} is not a rule; give a table such as {{ net_failures = 8 }}")
+        raise TypeError(
+            f"{table!r:.80} is not a rule; give a table such as {{ net_failures = 8 }}, "
+            f'or "{ADAPTIVE}"'
+        )
     kinds = [key for key in table if key in _RULES or key in _JOINS]
     if not kinds:
         refuse_unknown(table, [*_RULES, *_JOINS, "last", "within", "min_calls"])
@@ -135,6 +145,8 @@ def _read_error(name: object) -> type[BaseException]:
 
 def write_value(option: str, value: object) -> str:
     """TOML that `read_value` turns into the same value."""
+    if isinstance(value, Adaptive) or (option in ("open_for", "probes") and value is None):
+        return f'"{ADAPTIVE}"'
     if value is None or isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, Combination):

@@ -13,6 +13,22 @@ jitter_source = random.Random()
 # Linear growth in calls balances probes wasted against good calls turned away after recovery.
 CALLS_PER_ROUND = 3
 
+SHORTEST_WAIT = 0.1
+LONGEST_WAIT = 5.0
+# In heavy traffic this keeps a minute's outage under 120 rounds of probing.
+LEAST_GROWTH = 0.01
+JITTER = 0.2
+
+
+def paced_wait(failed_rounds: int, call_gap: float) -> float:
+    """The default wait: long enough to reject two calls, then four, then six.
+
+    An outage of n calls then costs a few times the square root of n, in failed probes and in good
+    calls rejected after it has ended. `call_gap` is the mean time between calls.
+    """
+    wait = failed_rounds * max(2 * call_gap, LEAST_GROWTH)
+    return min(max(wait, SHORTEST_WAIT), LONGEST_WAIT) * (1 - JITTER * jitter_source.random())
+
 
 @dataclass(frozen=True, init=False)
 class Backoff:

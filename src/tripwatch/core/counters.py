@@ -4,10 +4,28 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 OnFault: TypeAlias = Callable[[Exception], None]
 Evidence: TypeAlias = tuple[str, dict[str, float]]
+
+
+class Failure(NamedTuple):
+    number: int
+    """The call's place in the order of admission."""
+    newest: int
+    """The number of the last call that was admitted."""
+    took: float
+    slow: bool
+
+
+class Overload(NamedTuple):
+    """Most calls fail, but enough are served to throttle instead of opening."""
+
+    evidence: Evidence
+    calls: int
+    successes: int
+    failure_takes: float
 
 
 class RuleCounter(ABC):
@@ -24,10 +42,13 @@ class RuleCounter(ABC):
         return False
 
     @abstractmethod
-    def succeeded(self, now: float) -> None: ...
+    def succeeded(self, now: float, number: int) -> None: ...
+
+    def ignored(self, number: int, newest: int) -> None:  # noqa: B027
+        pass
 
     @abstractmethod
-    def failed(self, now: float, slow: bool) -> Evidence | None:
+    def failed(self, now: float, failure: Failure) -> Evidence | Overload | None:
         """Count a failure. If the rule now holds, say why in words and in numbers."""
 
     @abstractmethod
@@ -46,10 +67,10 @@ class Score(RuleCounter):
     def is_at_rest(self) -> bool:
         return not self.score
 
-    def succeeded(self, now: float) -> None:
+    def succeeded(self, now: float, number: int) -> None:
         self.score = max(0, self.score - self.relief)
 
-    def failed(self, now: float, slow: bool) -> Evidence | None:
+    def failed(self, now: float, failure: Failure) -> Evidence | None:
         self.score += 1
         if self.score < self.limit:
             return None
@@ -67,10 +88,10 @@ class RecentFailures(RuleCounter):
         self.limit, self.within = limit, within
         self.times: deque[float] = deque(maxlen=limit)
 
-    def succeeded(self, now: float) -> None:
+    def succeeded(self, now: float, number: int) -> None:
         pass
 
-    def failed(self, now: float, slow: bool) -> Evidence | None:
+    def failed(self, now: float, failure: Failure) -> Evidence | None:
         self.times.append(now)
         if self.pressure(now) < 1:
             return None
@@ -95,14 +116,14 @@ class Rate(RuleCounter):
     @abstractmethod
     def add(self, now: float, failures: int) -> None: ...
 
-    def succeeded(self, now: float) -> None:
+    def succeeded(self, now: float, number: int) -> None:
         self.add(now, 0)
 
-    def failed(self, now: float, slow: bool) -> Evidence | None:
+    def failed(self, now: float, failure: Failure) -> Evidence | None:
         self.add(now, 1)
         if self.calls < self.min_calls or self.failures / self.calls < self.ratio:
             return None
-        return _share_failed(self.failures, self.calls)
+        return share_failed(self.failures, self.calls)
 
     def pressure(self, now: float) -> float:
         # A window that is still filling is only as near to tripping as it is full.
@@ -202,21 +223,21 @@ class Predicate(RuleCounter):
     def _is_stale(self, now: float) -> bool:
         return self.reset_every is not None and now - self.cleared > self.reset_every
 
-    def succeeded(self, now: float) -> None:
+    def succeeded(self, now: float, number: int) -> None:
         self.admitted(now)
         self.successes += 1
         self.streak = 0
 
-    def failed(self, now: float, slow: bool) -> Evidence | None:
+    def failed(self, now: float, failure: Failure) -> Evidence | None:
         self.admitted(now)
         self.failures += 1
-        self.slow += slow
+        self.slow += failure.slow
         self.streak += 1
         calls = self.successes + self.failures
         # The predicate is asked only after a failure, when no run of successes is under way.
         counts = Counts(calls, self.successes, self.failures, self.slow, self.streak, 0)
         try:
-            return _share_failed(self.failures, calls) if self.holds(counts) else None
+            return share_failed(self.failures, calls) if self.holds(counts) else None
         except Exception as fault:
             self.on_fault(fault)
             return None
@@ -237,12 +258,13 @@ class Combined(RuleCounter):
         for part in self.parts:
             part.admitted(now)
 
-    def succeeded(self, now: float) -> None:
+    def succeeded(self, now: float, number: int) -> None:
         for part in self.parts:
-            part.succeeded(now)
+            part.succeeded(now, number)
 
-    def failed(self, now: float, slow: bool) -> Evidence | None:
-        holding = [evidence for part in self.parts if (evidence := part.failed(now, slow))]
+    def failed(self, now: float, failure: Failure) -> Evidence | None:
+        verdicts = [part.failed(now, failure) for part in self.parts]
+        holding = [each for each in verdicts if each and not isinstance(each, Overload)]
         if len(holding) < (len(self.parts) if self.needs_all else 1):
             return None
         return _join(holding)
@@ -252,7 +274,7 @@ class Combined(RuleCounter):
         return deciding(part.pressure(now) for part in self.parts)
 
 
-def _share_failed(failures: int, calls: int) -> Evidence:
+def share_failed(failures: int, calls: int) -> Evidence:
     return f"{failures} of {calls} calls failed", {"failures": failures, "calls": calls}
 
 

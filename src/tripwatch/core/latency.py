@@ -6,14 +6,20 @@ SAMPLES = 10.0
 ASSUMED = 0.2
 SHORTEST_HANG = 0.05
 
+SHORTEST_SILENCE = 2.0
+SILENCE_WHILE_UNMEASURED = 60.0
+SAMPLES_FOR_SILENCE = 5
+LONGEST_SILENCE_KEPT = 600.0
+
 
 class LatencyAverage:
-    __slots__ = ("average", "last_success", "samples")
+    __slots__ = ("average", "last_success", "longest_silence", "longest_silence_at", "samples")
 
     def __init__(self) -> None:
         self.average = 0.0
         self.samples = 0.0
         self.last_success = -math.inf
+        self.longest_silence = self.longest_silence_at = 0.0
 
     def succeeded(self, now: float, took: float) -> None:
         if self.samples < SAMPLES:
@@ -21,9 +27,25 @@ class LatencyAverage:
         self.average += (took - self.average) / self.samples
         self.last_success = now
 
+    def ended_silence(self, now: float, length: float, took: float) -> None:
+        """A good call ended a silence, so that much is normal, as is a spell of slow calls."""
+        length = min(took, max(length, self.average))
+        if length >= self._longest_silence(now):
+            self.longest_silence, self.longest_silence_at = length, now
+
+    def _longest_silence(self, now: float) -> float:
+        return self.longest_silence if now - self.longest_silence_at < LONGEST_SILENCE_KEPT else 0
+
+    def hang_time(self, now: float) -> float:
+        """How long a healthy dependency would never leave all its calls unanswered."""
+        least = (
+            SHORTEST_SILENCE if self.samples >= SAMPLES_FOR_SILENCE else SILENCE_WHILE_UNMEASURED
+        )
+        return max(least, 4 * self.average, 2 * self._longest_silence(now))
+
     @property
     def usual(self) -> float:
-        return self.average if self.samples >= SAMPLES else ASSUMED
+        return self.average if self.samples else ASSUMED
 
     def is_too_short(self, timeout: float) -> bool:
         """Whether a caller's own time limit would cut off even a usual good call."""

@@ -1,14 +1,18 @@
 """Every transition of a circuit.
 
-    closed    -> open       the trip rule holds after a failure
+    closed    -> open       the trip rule holds after a failure, or no call is answered
     open      -> half-open  the wait has passed, seen at the next use: there are no timers
     half-open -> closed     `probes` probes pass
     half-open -> open       one probe fails or is overdue
+    either    -> closed     a call that was thought to hang succeeds
     any       -> any        an operator or the fleet says so
+
+Throttling is part of a closed phase, and has a start and an end of its own.
 
 Invariants:
 
-1. A result moves only the phase that admitted it, and does so once.
+1. A failure moves only the phase that admitted it, and does so once. So does a success, except
+   that it withdraws a trip for silence.
 2. A success never opens a circuit.
 3. A probe is admitted only while those that passed or hold a slot are fewer than `probes`.
 4. No slot is held past `probe_timeout`, so a healthy dependency always leads back to closed.
@@ -16,11 +20,13 @@ Invariants:
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
-from tripwatch.core.backoff import Backoff
-from tripwatch.core.counters import OnFault
+from tripwatch.core.adaptive import AdaptiveCounter
+from tripwatch.core.backoff import Backoff, paced_wait
+from tripwatch.core.counters import Evidence, Failure, OnFault, Overload
+from tripwatch.core.latency import SHORTEST_SILENCE, LatencyAverage
 from tripwatch.core.phases import (
     NOT_WAITING,
     CallRecord,
@@ -32,13 +38,23 @@ from tripwatch.core.phases import (
     Outage,
     Phase,
     RemoteOrigin,
+    Throttling,
     Transition,
+    outage_of,
 )
 from tripwatch.core.policy import Policy
 from tripwatch.core.ramp import Ramp
+from tripwatch.core.silence import QUIET_AFTER, Silence
 from tripwatch.core.states import CLOSED, Mode, State, StateChange
+from tripwatch.core.throttle import Throttle
 
 LONGEST_EXTRA_WAIT = 60.0
+PACED_RELAPSE_WITHIN = 3.0
+# Probes may keep one caller in this many busy.
+CALLERS_PER_PROBE = 3
+# While probes hang, the next one waits this share of the time that they have covered. So recovery
+# is seen within half the outage's length, and an hour leaves fewer than 30 of them hanging.
+HUNG_PROBE_GROWTH = 0.45
 HUNG_PROBE_INTERVAL = 300.0
 
 
@@ -47,6 +63,8 @@ class Machine:
         "announce",
         "at_rest",
         "failed_rounds",
+        "in_flight",
+        "latency",
         "name",
         "on_fault",
         "phase",
@@ -57,7 +75,7 @@ class Machine:
 
     phase: Phase
     unwatched: Closed | None
-    """The phase, while `admit` would do no more than note it on the call."""
+    """The phase, while `admit` would only number a call that begins soon after a success."""
     at_rest: bool
     """Whether `succeeded` would change nothing."""
 
@@ -68,10 +86,12 @@ class Machine:
         now: float,
         announce: Callable[[Transition], None],
         on_fault: OnFault,
+        in_flight: Sized = (),
     ) -> None:
         self.name, self.policy = name, policy
-        self.announce, self.on_fault = announce, on_fault
+        self.announce, self.on_fault, self.in_flight = announce, on_fault, in_flight
         self.failed_rounds = 0
+        self.latency = LatencyAverage()
         # Calls that may yet become overdue, oldest first.
         self.watched: OrderedDict[CallRecord, None] = OrderedDict()
         self._enter(Closed(policy.trip.start(now, on_fault), now))
@@ -82,19 +102,33 @@ class Machine:
         while self.watched and self.is_slow(oldest := next(iter(self.watched)), now):
             self._count_against(oldest, now, None)
         phase = self.phase
-        if isinstance(phase, Open):
+        if type(phase) is Open:
             if now >= (due := phase.until + phase.standby):
                 self._move(HalfOpen(phase.outage, due), now, "the wait has passed", cause)
-        elif isinstance(phase, Closed):
+        elif type(phase) is Closed:
             if phase.ramp and phase.ramp.is_over(now):
                 phase.ramp = None
                 self._enter(phase)
+            if phase.throttling and phase.throttling.throttle.is_over(now):
+                self._end_throttling(now, "no call needs rejecting", cause)
+            if phase.silence and (evidence := phase.silence.evidence(now)):
+                self._trip(
+                    phase,
+                    now,
+                    evidence[1],
+                    Outage(evidence[0], "unanswered", now, unanswered=phase),
+                    cause,
+                )
+        elif type(phase) is HalfOpen:
+            for stream in list(phase.streams_on_trial):
+                if now - stream.started >= phase.outage.stream_trial:
+                    self._pass_probe(phase, stream, now)
         elif isinstance(phase, Forced) and phase.until is not None and now >= phase.until:
             self.close(
                 now, "the forced state expired", cause, with_ramp_up=phase.state is State.OPEN
             )
 
-    # What calls do
+    # Admission
 
     def admit(self, call: CallRecord, now: float) -> str | None:
         """Let the call in, or say why not. Call `advance` first."""
@@ -102,6 +136,10 @@ class Machine:
         if type(phase) is Closed:
             if phase.ramp and not phase.ramp.admits(now):
                 return f"ramping up, admitting {phase.ramp.share(now):.0%} of calls"
+            if phase.throttling and not phase.throttling.throttle.admits(now):
+                phase.throttling.outage.rejected += 1
+                return phase.throttling.outage.reason
+            call.number = phase.admitted = phase.admitted + 1
             phase.counter.admitted(now)
         elif type(phase) is HalfOpen and self._has_free_slot(phase, now):
             phase.probe_slots[call] = phase.outage.probes[call] = None
@@ -113,112 +151,64 @@ class Machine:
             phase.outage.rejected += 1
             return phase.outage.reason
         call.phase = phase
+        self._watch(call, now)
+        return None
+
+    def _has_free_slot(self, phase: HalfOpen, now: float) -> bool:
+        policy, outage, slots = self.policy, phase.outage, phase.probe_slots
+        held_for, may_hang = policy.probe_timeout, 2 * policy.probes_at_once
+        if policy.open_for is None:
+            held_for, may_hang = min(held_for, self._hang_time(now)), policy.probes_at_once
+        while slots and now - (oldest := next(iter(slots))).started >= held_for:
+            del slots[oldest]
+        if phase.passed + len(slots) + len(phase.streams_on_trial) >= policy.probes_to_pass:
+            return False
+        if len(outage.probes) < may_hang:
+            return True
+        starts = [probe.started for probe in outage.probes]
+        covered = max(starts) - min(starts)
+        interval = max(SHORTEST_SILENCE, HUNG_PROBE_GROWTH * covered, outage.probe_interval)
+        return now - max(starts) >= min(interval, HUNG_PROBE_INTERVAL)
+
+    # Calls that wait
+
+    def _watch(self, call: CallRecord, now: float) -> None:
+        phase = self.phase
         if self.policy.slow_after is not None:
             self.watched[call] = None
-        return None
+        if (
+            type(phase) is Closed
+            and now - self.latency.last_success >= QUIET_AFTER
+            and isinstance(phase.counter, AdaptiveCounter)
+        ):
+            phase.silence = phase.silence or Silence(self._hang_time(now), int(phase.counter.noise))
+            phase.silence.watch(call, now)
+            self.at_rest = False
+
+    def unwatch(self, call: CallRecord) -> None:
+        """However long the call takes, it is neither overdue nor a sign of a hang."""
+        self.watched.pop(call, None)
+        self.allow_silence(call)
+
+    def allow_silence(self, call: CallRecord) -> None:
+        """The call may rightly get no answer for a long time, as a subscription may."""
+        if type(self.phase) is Closed and self.phase.silence:
+            self.phase.silence.forget(call)
 
     def pause(self, call: CallRecord) -> None:
         """The call waits on its own side, so it cannot become overdue."""
         call.waiting_since = NOT_WAITING
         self.watched.pop(call, None)
+        if type(self.phase) is Closed and self.phase.silence:
+            self.phase.silence.pause(call)
 
     def resume(self, call: CallRecord, now: float) -> None:
         """The call waits for the dependency, and that wait is timed from now."""
         self.pause(call)
         if call.first_item_after is None:
             call.waiting_since = now
-            if call.phase is self.phase and self.policy.slow_after is not None:
-                self.watched[call] = None
-
-    def _has_free_slot(self, phase: HalfOpen, now: float) -> bool:
-        policy = self.policy
-        while phase.probe_slots:
-            oldest = next(iter(phase.probe_slots))
-            if now - oldest.started < policy.probe_timeout:
-                break
-            del phase.probe_slots[oldest]
-        if phase.passed + len(phase.probe_slots) >= policy.probes:
-            return False
-        unanswered = phase.outage.probes
-        if len(unanswered) < 2 * policy.probes:
-            return True
-        return now - max(probe.started for probe in unanswered) >= HUNG_PROBE_INTERVAL
-
-    def succeeded(self, call: CallRecord, now: float) -> None:
-        phase = call.phase
-        self.released(call)
-        if phase is not self.phase:
-            return
-        if isinstance(phase, Closed):
-            phase.counter.succeeded(now)
-            self.at_rest = phase is self.unwatched and phase.counter.is_at_rest()
-        elif call.first_item_after is None:
-            self._pass_probe(call, now)
-
-    def delivered(self, call: CallRecord, now: float) -> None:
-        """A stream's first item came. That passes a probe, but feeds no rule."""
-        call.first_item_after = self.waited(call, now)
-        call.waiting_since = NOT_WAITING
-        if self.is_slow(call, now):
-            self.failed(call, now)
-            return
-        self.released(call)
-        if call.phase is self.phase:
-            self._pass_probe(call, now)
-
-    def _pass_probe(self, call: CallRecord, now: float) -> None:
-        phase = self.phase
-        if isinstance(phase, HalfOpen):
-            phase.passed += 1
-            if phase.passed >= self.policy.probes:
-                self._recover(phase, now, call)
-
-    def _recover(self, phase: HalfOpen, now: float, cause: CallRecord | None) -> None:
-        reason = f"{phase.passed} probe{'s' * (phase.passed > 1)} passed"
-        self._move(self._fresh(now, with_ramp_up=True), now, reason, cause)
-
-    def failed(
-        self, call: CallRecord, now: float, error_type: str | None = None, pushback: float = 0.0
-    ) -> None:
-        """The call failed, or with no `error_type`, was slow."""
-        self.released(call)
-        self._count_against(call, now, error_type, pushback)
-
-    def _count_against(
-        self, call: CallRecord, now: float, error_type: str | None, pushback: float = 0.0
-    ) -> None:
-        self.watched.pop(call, None)
-        phase, call.phase = call.phase, None
-        if phase is not self.phase:
-            return
-        last = error_type or f"slower than {self.policy.slow_after:g} s"
-        if isinstance(phase, HalfOpen):
-            self.failed_rounds += 1
-            wait = self._wait(pushback, self.waited(call, now), phase.outage.call_gap(now))
-            self._move(Open(phase.outage, now + wait), now, f"a probe failed: {last}", call)
-        elif isinstance(phase, Closed):
-            self.at_rest = False
-            evidence = phase.counter.failed(now, self.is_slow(call, now))
-            # A `When` predicate may have used the breaker meanwhile.
-            if evidence and phase is self.phase:
-                self._note_trip(phase, now)
-                outage = Outage(f"{evidence[0]}, last: {last}", error_type or "slow", now)
-                opened = Open(outage, now + self._wait(pushback))
-                self._move(opened, now, outage.reason, call, numbers=evidence[1])
-
-    def released(self, call: CallRecord) -> None:
-        """The call was answered, or counts as neither: it holds no slot and is not overdue."""
-        self.watched.pop(call, None)
-        phase = self.phase
-        if isinstance(phase, HalfOpen):
-            phase.probe_slots.pop(call, None)
-        if not isinstance(phase, Closed):
-            phase.outage.probes.pop(call, None)
-
-    def still_hangs(self, probe: CallRecord) -> None:
-        """A probe that was given up on runs on. It stays unanswered until it is `released`."""
-        if not isinstance(self.phase, Closed):
-            self.phase.outage.probes[probe] = None
+            if call.phase is self.phase:
+                self._watch(call, now)
 
     def waited(self, call: CallRecord, now: float) -> float:
         if call.first_item_after is not None:
@@ -229,24 +219,218 @@ class Machine:
         slow_after = self.policy.slow_after
         return slow_after is not None and self.waited(call, now) > slow_after
 
+    def _hang_time(self, now: float) -> float:
+        return max(self.latency.hang_time(now), self.policy.slow_after or 0.0)
+
+    # Answers
+
+    def succeeded(self, call: CallRecord, now: float) -> None:
+        self._answered(call, now)
+        phase = self.phase
+        if call.phase is not phase:
+            if self.policy.shadow and type(phase) is Closed and phase.throttling:
+                phase.throttling.throttle.succeeded_in_shadow()
+        elif type(phase) is Closed:
+            phase.counter.succeeded(now, call.number)
+            if phase.throttling:
+                phase.throttling.throttle.succeeded()
+            self.at_rest = phase is self.unwatched and phase.counter.is_at_rest()
+        elif type(phase) is HalfOpen and (
+            call.first_item_after is None or call in phase.streams_on_trial
+        ):
+            self._pass_probe(phase, call, now)
+
+    def delivered(self, call: CallRecord, now: float) -> None:
+        """A stream's first item came. That feeds no rule, but it can pass a probe."""
+        call.first_item_after = self.waited(call, now)
+        call.waiting_since = NOT_WAITING
+        if self.is_slow(call, now):
+            self.failed(call, now)
+            return
+        self._answered(call, now)
+        phase = self.phase
+        if call.phase is phase and type(phase) is HalfOpen:
+            if phase.outage.stream_trial:
+                phase.streams_on_trial[call] = None
+            else:
+                self._pass_probe(phase, call, now)
+
+    def _answered(self, call: CallRecord, now: float) -> None:
+        self._free_slot(call)
+        phase = self.phase
+        if type(phase) is Closed:
+            if phase.silence and call.phase is phase:
+                self.latency.ended_silence(now, phase.silence.length(now), self.waited(call, now))
+            phase.silence = None
+        elif call.phase is not None and call.phase is phase.outage.unanswered:
+            self.close(now, "a late answer came", call, with_ramp_up=True)
+
+    def _pass_probe(self, phase: HalfOpen, call: CallRecord, now: float) -> None:
+        phase.streams_on_trial.pop(call, None)
+        phase.passed += 1
+        if phase is self.phase and phase.passed >= self.policy.probes_to_pass:
+            self._recover(phase, now, call)
+
+    def _recover(self, phase: HalfOpen, now: float, cause: CallRecord | None) -> None:
+        closed, outage = self._fresh(now, with_ramp_up=True), phase.outage
+        if isinstance(closed.counter, AdaptiveCounter):
+            closed.counter.recovered(now, outage.failed_until - outage.since, self.latency.average)
+        self._move(closed, now, f"{phase.passed} probe{'s' * (phase.passed > 1)} passed", cause)
+
+    # Calls that count as neither
+
+    def ignored(self, call: CallRecord, now: float) -> None:
+        phase = self.phase
+        if type(phase) is Closed and call.phase is phase:
+            phase.counter.ignored(call.number, phase.admitted)
+            if phase.throttling:
+                phase.throttling.throttle.ignored()
+        elif type(phase) is HalfOpen and call in phase.streams_on_trial:
+            # If every consumer leaves early, no stream could pass in any other way.
+            self._pass_probe(phase, call, now)
+        self.released(call)
+
+    def released(self, call: CallRecord) -> None:
+        """The call is gone, so it holds no slot and waits for nothing."""
+        self.unwatch(call)
+        self._free_slot(call)
+        if type(self.phase) is HalfOpen:
+            self.phase.streams_on_trial.pop(call, None)
+
+    def _free_slot(self, call: CallRecord) -> None:
+        self.watched.pop(call, None)
+        phase = self.phase
+        if type(phase) is HalfOpen:
+            phase.probe_slots.pop(call, None)
+        if not isinstance(phase, Closed):
+            phase.outage.probes.pop(call, None)
+
+    def still_hangs(self, probe: CallRecord) -> None:
+        """A probe that was given up on runs on. It stays unanswered until it is `released`."""
+        if not isinstance(self.phase, Closed):
+            self.phase.outage.probes[probe] = None
+
+    # Failures
+
+    def failed(
+        self, call: CallRecord, now: float, error_type: str | None = None, pushback: float = 0.0
+    ) -> None:
+        """The call failed, or with no `error_type`, was slow."""
+        self._free_slot(call)
+        if type(self.phase) is Closed and self.phase.silence:
+            self.phase.silence.failed(call, now)
+        self._count_against(call, now, error_type, pushback)
+
+    def _count_against(
+        self, call: CallRecord, now: float, error_type: str | None, pushback: float = 0.0
+    ) -> None:
+        self.watched.pop(call, None)
+        phase, call.phase = call.phase, None
+        if phase is not self.phase:
+            return
+        last = error_type or f"slower than {self.policy.slow_after:g} s"
+        if type(phase) is HalfOpen:
+            self._reopen(phase.outage, call, now, f"a probe failed: {last}", pushback)
+        elif type(phase) is Closed:
+            verdict = self._judge(phase, call, now, error_type or "slow")
+            # A `When` predicate may have used the breaker meanwhile.
+            if not verdict or phase is not self.phase:
+                return
+            words, numbers = verdict.evidence if isinstance(verdict, Overload) else verdict
+            outage = Outage(f"{words}, last: {last}", phase.causes.leader, now)
+            if isinstance(verdict, Overload):
+                self._start_throttling(phase, now, verdict, outage, call)
+            else:
+                outage.stream_trial = self._stream_trial(call, now)
+                self._trip(phase, now, numbers, outage, call, pushback)
+
+    def _judge(
+        self, phase: Closed, call: CallRecord, now: float, cause: str
+    ) -> Evidence | Overload | None:
+        self.at_rest = False
+        if not phase.throttling and not phase.counter.pressure(now):
+            phase.causes.clear()
+        phase.causes.add(cause)
+        if phase.throttling:
+            return phase.throttling.throttle.failed(now, call.number)
+        failure = Failure(call.number, phase.admitted, now - call.started, self.is_slow(call, now))
+        return phase.counter.failed(now, failure)
+
+    def _trip(
+        self,
+        closed: Closed,
+        now: float,
+        numbers: dict[str, float],
+        outage: Outage,
+        cause: Cause,
+        pushback: float = 0.0,
+    ) -> None:
+        self._note_trip(closed, now)
+        outage.callers = len(self.in_flight) + 1
+        opened = Open(outage, now + self._wait(outage, now, pushback))
+        self._move(opened, now, outage.reason, cause, numbers=numbers)
+
+    def _reopen(
+        self, outage: Outage, probe: CallRecord, now: float, reason: str, pushback: float
+    ) -> None:
+        self.failed_rounds += 1
+        took = self.waited(probe, now)
+        outage.failed_until, outage.stream_trial = probe.started, self._stream_trial(probe, now)
+        if self.policy.open_for is None:
+            probing = min(self.policy.probes_at_once, outage.callers)
+            outage.probe_interval = took * CALLERS_PER_PROBE * probing / outage.callers
+        self._move(Open(outage, now + self._wait(outage, now, pushback, took)), now, reason, probe)
+
+    def _stream_trial(self, failed: CallRecord, now: float) -> float:
+        if failed.first_item_after is None or self.is_slow(failed, now):
+            return 0.0
+        return min(max(2 * (now - failed.started), SHORTEST_SILENCE), self.policy.probe_timeout)
+
     # How long to wait
 
     def _note_trip(self, closed: Closed, now: float) -> None:
         open_for = self.policy.open_for
-        is_relapse = (
-            isinstance(open_for, Backoff)
-            and closed.after_outage
-            and now - closed.since <= 2 * open_for.limit
-        )
-        self.failed_rounds = self.failed_rounds + 1 if is_relapse else 0
+        within = 2 * open_for.limit if isinstance(open_for, Backoff) else PACED_RELAPSE_WITHIN
+        is_relapse = closed.after_outage and now - closed.since <= within
+        grows = open_for is None or isinstance(open_for, Backoff)
+        self.failed_rounds = self.failed_rounds + 1 if is_relapse and grows else 0
 
-    def _wait(self, pushback: float, probe_took: float = 0.0, call_gap: float = 0.0) -> float:
-        wait = self.policy.open_for
-        if isinstance(wait, Backoff):
-            rest = min(2 * probe_took, LONGEST_EXTRA_WAIT)
-            wait = max(wait.wait(self.failed_rounds, call_gap), rest)
+    def _wait(self, outage: Outage, now: float, pushback: float, probe_took: float = 0.0) -> float:
+        open_for, rounds, call_gap = self.policy.open_for, self.failed_rounds, outage.call_gap(now)
+        if open_for is None:
+            wait, rest = paced_wait(rounds, call_gap), outage.probe_interval - probe_took
+        elif isinstance(open_for, Backoff):
+            wait, rest = open_for.wait(rounds, call_gap), 2 * probe_took
+        else:
+            wait, rest = open_for, 0.0
         # The pushback comes last, so that a NaN loses the comparison.
-        return max(wait, min(pushback, LONGEST_EXTRA_WAIT))
+        return max(wait, min(rest, LONGEST_EXTRA_WAIT), min(pushback, LONGEST_EXTRA_WAIT))
+
+    # Throttling
+
+    def _start_throttling(
+        self, phase: Closed, now: float, overload: Overload, outage: Outage, cause: Cause
+    ) -> None:
+        outage.reason = f"throttling: {outage.reason}"
+        phase.throttling = Throttling(
+            Throttle(now, overload, self.latency.usual, phase.admitted), outage
+        )
+        phase.counter = self.policy.trip.start(now, self.on_fault)
+        self._enter(phase)
+        event = StateChange(
+            self.name, CLOSED, CLOSED, outage.reason, self.mode, numbers=overload.evidence[1]
+        )
+        self.announce(Transition(event, cause, outage, now, is_throttling=True))
+
+    def _end_throttling(self, now: float, reason: str, cause: Cause) -> None:
+        phase = self.phase
+        if type(phase) is Closed and phase.throttling:
+            rejected, phase.throttling = phase.throttling.outage.rejected, None
+            self._enter(phase)
+            event = StateChange(
+                self.name, CLOSED, CLOSED, reason, self.mode, rejected_calls=rejected
+            )
+            self.announce(Transition(event, cause, None, now, is_throttling=True))
 
     # What operators and the fleet do
 
@@ -269,6 +453,7 @@ class Machine:
     ) -> None:
         """Close with empty counts, ending any forced state."""
         if isinstance(self.phase, Closed):
+            self._end_throttling(now, reason, cause)
             self._enter(self._fresh(now, with_ramp_up=False))
         else:
             self._move(self._fresh(now, with_ramp_up), now, reason, cause)
@@ -307,18 +492,25 @@ class Machine:
                     self.watched[call] = None
         if isinstance(phase, Closed):
             if policy.trip != old.trip:
-                phase.counter = policy.trip.start(now, self.on_fault)
+                self._end_throttling(now, "the trip rule was changed", None)
+                phase.counter, phase.silence = policy.trip.start(now, self.on_fault), None
             if policy.ramp_up is None:
                 phase.ramp = None
             self._enter(phase)
-        elif isinstance(phase, HalfOpen) and phase.passed >= policy.probes:
+        elif isinstance(phase, HalfOpen) and phase.passed >= policy.probes_to_pass:
             self._recover(phase, now, None)
 
     def forget_calls(self) -> None:
         """After a fork: the calls under way are the parent's."""
-        probes = () if isinstance(self.phase, Closed) else self.phase.outage.probes
-        for call in (*self.watched, *probes):
-            self.released(call)
+        phase = self.phase
+        self.watched.clear()
+        if isinstance(phase, Closed):
+            phase.silence = None
+        else:
+            phase.outage.probes.clear()
+        if isinstance(phase, HalfOpen):
+            phase.probe_slots.clear()
+            phase.streams_on_trial.clear()
 
     # The one place where the phase changes
 
@@ -329,6 +521,7 @@ class Machine:
     def _move(
         self, new: Phase, now: float, reason: str, cause: Cause = None, **details: Any
     ) -> None:
+        self._end_throttling(now, reason, cause)
         old = self.phase
         self._enter(new)
         self.watched.clear()
@@ -344,13 +537,16 @@ class Machine:
             rejected_calls=0 if isinstance(old, Closed) else old.outage.rejected,
             **details,
         )
-        self.announce(Transition(event, cause, None if isinstance(new, Closed) else new.outage))
+        self.announce(Transition(event, cause, outage_of(new), now))
 
     def _enter(self, phase: Phase) -> None:
         self.unwatched, self.at_rest = None, False
         self.phase = phase
         if isinstance(phase, Closed) and not (
-            phase.ramp or phase.counter.hears_admissions or self.policy.slow_after
+            phase.ramp
+            or phase.throttling
+            or phase.counter.hears_admissions
+            or self.policy.slow_after
         ):
             self.unwatched = phase
 

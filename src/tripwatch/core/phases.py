@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeAlias, final
 
 from tripwatch.core.counters import RuleCounter
+from tripwatch.core.majority import Majority
 from tripwatch.core.ramp import Ramp
+from tripwatch.core.silence import Silence
 from tripwatch.core.states import State, StateChange
+from tripwatch.core.throttle import Throttle
 
 NOT_WAITING = math.inf
 
@@ -17,13 +20,15 @@ NOT_WAITING = math.inf
 class CallRecord:
     """One call, as the machine knows it."""
 
-    __slots__ = ("first_item_after", "phase", "started", "waiting_since")
+    __slots__ = ("first_item_after", "number", "phase", "started", "waiting_since")
 
     started: float
     waiting_since: float
     """When it began to wait for the dependency, or `NOT_WAITING`."""
     phase: "Phase | None"
     """The phase that its result may move, or None if it moves nothing."""
+    number: int
+    """Its place in the order of admission, if a closed phase admitted it."""
     first_item_after: float | None
     """How long a stream took to deliver."""
 
@@ -40,7 +45,7 @@ Cause: TypeAlias = CallRecord | RemoteOrigin | None
 
 @dataclass(eq=False, slots=True)
 class Outage:
-    """The time from leaving closed until closing again."""
+    """The time from leaving closed until closing again, or a time of throttling."""
 
     reason: str
     cause: str
@@ -50,6 +55,16 @@ class Outage:
     probed: int = 0
     probes: dict[CallRecord, None] = field(default_factory=dict)
     """Unanswered probes of every round."""
+    callers: int = 1
+    """How many calls were in flight when it began."""
+    failed_until: float = -math.inf
+    """When the last probe that failed began."""
+    probe_interval: float = 0.0
+    """How far apart probes must begin, so as to leave most callers free."""
+    stream_trial: float = 0.0
+    """How long a stream must last to pass a probe, if streams broke after their first item."""
+    unanswered: "Closed | None" = None
+    """The phase that ended in silence. A success from it shows that the trip was mistaken."""
 
     def call_gap(self, now: float) -> float:
         return (now - self.since) / max(1, self.rejected + self.probed)
@@ -62,6 +77,14 @@ class Transition(NamedTuple):
     cause: Cause
     outage: Outage | None
     """The outage that the circuit is now in."""
+    at: float
+    is_throttling: bool = False
+    """Whether it is the start or the end of throttling, and not a change of state."""
+
+
+class Throttling(NamedTuple):
+    throttle: Throttle
+    outage: Outage
 
 
 @final
@@ -72,6 +95,10 @@ class Closed:
     since: float
     after_outage: bool = False
     ramp: Ramp | None = None
+    admitted: int = 0
+    throttling: Throttling | None = None
+    silence: Silence | None = None
+    causes: Majority = field(default_factory=Majority)
 
 
 @final
@@ -93,6 +120,8 @@ class HalfOpen:
     """When a call last arrived, or else when the wait passed."""
     passed: int = 0
     probe_slots: dict[CallRecord, None] = field(default_factory=dict)
+    streams_on_trial: dict[CallRecord, None] = field(default_factory=dict)
+    """Probes that have given a first item, and pass once they have lasted long enough."""
 
 
 @final
@@ -117,11 +146,18 @@ def retry_after(phase: Phase, now: float) -> float | None:
 
 def pressure(phase: Phase, now: float) -> float:
     if isinstance(phase, Closed):
-        return phase.counter.pressure(now)
+        return 1.0 if phase.throttling else phase.counter.pressure(now)
     return 0.0 if isinstance(phase, Forced) else 1.0
 
 
 def admitted_share(phase: Phase, now: float) -> float:
-    if isinstance(phase, Closed) and phase.ramp:
-        return phase.ramp.share(now)
-    return 1.0 if phase.state is State.CLOSED else 0.0
+    if not isinstance(phase, Closed):
+        return 1.0 if phase.state is State.CLOSED else 0.0
+    share = phase.ramp.share(now) if phase.ramp else 1.0
+    return share * phase.throttling.throttle.share() if phase.throttling else share
+
+
+def outage_of(phase: Phase) -> Outage | None:
+    if isinstance(phase, Closed):
+        return phase.throttling.outage if phase.throttling else None
+    return phase.outage

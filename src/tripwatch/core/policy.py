@@ -9,9 +9,19 @@ from tripwatch.core.rules import TripRule
 @dataclass(frozen=True, slots=True)
 class Policy:
     trip: TripRule
-    open_for: Backoff | float
-    probes: int
+    open_for: Backoff | float | None
+    """None is the wait that follows the traffic."""
+    probes: int | None
+    """None is two, which under the default wait are sent one at a time."""
     probe_timeout: float
     slow_after: float | None
     ramp_up: float | None
     shadow: bool
+
+    @property
+    def probes_to_pass(self) -> int:
+        return self.probes or 2
+
+    @property
+    def probes_at_once(self) -> int:
+        return self.probes or (1 if self.open_for is None else 2)

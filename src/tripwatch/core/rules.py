@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tripwatch.core import checks, counters
+from tripwatch.core.adaptive import AdaptiveCounter
 from tripwatch.core.checks import Duration
 from tripwatch.core.counters import Counts, OnFault, RuleCounter
 
@@ -24,6 +25,20 @@ class TripRule(ABC):
 
     def __bool__(self) -> bool:
         raise TypeError("`or` and `and` would drop a trip rule; combine rules with | and &")
+
+
+@dataclass(frozen=True)
+class Adaptive(TripRule):
+    """The default rule. It has no settings, and cannot be combined with other rules.
+
+    It opens when nearly all calls fail, which takes eight in a row, or more where errors are
+    common. It also opens when calls stop being answered. When most calls fail but some are still
+    served, it stays closed and throttles: it admits about twice as many calls as have lately
+    succeeded. Steady errors up to 40%, and one event that fails every call in flight, do nothing.
+    """
+
+    def start(self, now: float, on_fault: OnFault) -> RuleCounter:
+        return AdaptiveCounter()
 
 
 @dataclass(frozen=True)
@@ -133,6 +148,13 @@ class Combination(TripRule):
     left: TripRule
     operator: str
     right: TripRule
+
+    def __post_init__(self) -> None:
+        if isinstance(self.left, Adaptive) or isinstance(self.right, Adaptive):
+            raise TypeError(
+                "Adaptive() cannot be combined, since it also throttles; use it alone, or "
+                "combine NetFailures(8) in its place"
+            )
 
     def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         parts = self.left.start(now, on_fault), self.right.start(now, on_fault)

@@ -77,14 +77,14 @@ class Snapshot:
         name: The breaker's name.
         state: Closed, open or half-open.
         mode: Normal, shadow or forced.
-        reason: Why the circuit is not closed, or why it is forced.
+        reason: Why the circuit is not closed, is forced or is throttling.
         retry_after: Seconds until an open circuit next lets a call in, if that is known.
         calls: The lifetime count of each outcome, as in `calls["failure"]`.
         active: How many calls are under way.
         pressure: How near the circuit is to tripping, from 0 to 1.
-        admitted_share: With `ramp_up`, the share of calls let in.
+        admitted_share: The share of calls let in. It is below 1 while throttling or ramping up.
         last_opened: The Unix time of the last trip.
-        since: The Unix time at which the present outage or forced state began.
+        since: The Unix time at which the present outage, throttling or forced state began.
         cause: What began it, in one word, such as "ConnectionError", "503" or "forced".
         rejected: How many calls it has rejected.
         trace_id: The trace that holds the span of its start.
@@ -98,7 +98,7 @@ class Snapshot:
     calls: Mapping[str, int] = field(hash=False)
     active: int
     pressure: float
-    admitted_share: float | None
+    admitted_share: float
     last_opened: float | None
     since: float | None = None
     cause: str | None = None

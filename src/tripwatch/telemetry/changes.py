@@ -1,18 +1,20 @@
-"""The span and the log record of a state change."""
+"""The span and the log record of a state change, or of the start or end of throttling."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
-from logging import INFO, WARNING
+from logging import DEBUG, INFO, WARNING
 
 from opentelemetry.context import Context, get_current
 from opentelemetry.trace import Link, Span, SpanContext
 
 from tripwatch._fork import ForkSafeLock
 from tripwatch.core.phases import Cause, RemoteOrigin, Transition
-from tripwatch.core.states import Mode
+from tripwatch.core.states import CLOSED, Mode
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.emitter import Emitter
+from tripwatch.telemetry.providers import stdlib_logger
 
 _starting = ForkSafeLock()
 
@@ -26,11 +28,12 @@ class TracedOrigin(RemoteOrigin):
 class StateChangeSpan:
     """Made under the breaker's lock, so it calls no SDK until it is asked for its span."""
 
-    __slots__ = ("_cause", "_emitter", "_parent", "_span", "event", "outage", "unix_time")
+    __slots__ = ("_cause", "_emitter", "_name", "_parent", "_span", "event", "outage", "unix_time")
 
     def __init__(self, emitter: Emitter, transition: Transition) -> None:
         self._emitter = emitter
         self.event, self.outage = transition.event, transition.outage
+        self._name = names.THROTTLE_EVENT if transition.is_throttling else names.STATE_CHANGE_EVENT
         self.unix_time = time.time()
         self._cause: Cause = transition.cause
         # Another thread may report the change, and that thread has a span of its own.
@@ -45,7 +48,7 @@ class StateChangeSpan:
             if parent is not None:
                 links = link_to(cause.span_context) if isinstance(cause, TracedOrigin) else None
                 self._span = self._emitter.start_span(
-                    names.STATE_CHANGE_EVENT,
+                    self._name,
                     self._fields(),
                     getattr(cause, "context", None) or parent,
                     links,
@@ -56,16 +59,36 @@ class StateChangeSpan:
         span = self._span or self.span()
         return span.get_span_context() if span and span.get_span_context().is_valid else None
 
-    def report(self) -> None:
+    @property
+    def is_throttling(self) -> bool:
+        return self._name == names.THROTTLE_EVENT
+
+    def report(self, is_routine: bool) -> None:
         if (span := self.span()) is not None:
             self._emitter.end_span(span, {})
-        level = WARNING if self.event.is_trip else INFO
-        self._emitter.log(level, names.STATE_CHANGE_EVENT, self._fields(), span)
+        self._emitter.log(DEBUG if is_routine else self._level(), self._name, self._fields(), span)
+
+    def _level(self) -> int:
+        event = self.event
+        if event.is_trip or (self.is_throttling and self.outage):
+            return WARNING
+        # With no logging configured, Python prints only warnings. Whoever saw a trip there must
+        # also see its end, and who forced the circuit.
+        if event.new is CLOSED or event.mode is Mode.FORCED:
+            with suppress(Exception):  # Writing the record reports a logger that is at fault.
+                logger = self._emitter.logs.logger_for(WARNING)
+                if logger is stdlib_logger and not logger.hasHandlers():
+                    return WARNING
+        return INFO
 
     def _fields(self) -> Fields:
         event = self.event
         fields = {
-            names.PREVIOUS_STATE: event.old.value,
+            **(
+                {names.THROTTLING: self.outage is not None}
+                if self.is_throttling
+                else {names.PREVIOUS_STATE: event.old.value}
+            ),
             names.STATE: event.new.value,
             names.REASON: event.reason,
             names.SOURCE: event.source,
@@ -73,6 +96,8 @@ class StateChangeSpan:
             **mode_field(event.mode),
             **{names.PREFIX + key: value for key, value in event.numbers.items()},
         }
+        if self.is_throttling and self.outage:
+            fields[names.CAUSE] = self.outage.cause
         if event.wait is not None:
             fields[names.WAIT] = round(event.wait, 6)
         return fields

@@ -9,7 +9,17 @@ from opentelemetry.trace import Span, set_span_in_context
 
 from tripwatch.core import checks
 from tripwatch.core.phases import CallRecord
-from tripwatch.core.states import FAILURE, IGNORED, REJECTED, SLOW, SUCCESS, TIMEOUT, Outcome, State
+from tripwatch.core.states import (
+    FAILURE,
+    HALF_OPEN,
+    IGNORED,
+    REJECTED,
+    SLOW,
+    SUCCESS,
+    TIMEOUT,
+    Outcome,
+    State,
+)
 from tripwatch.telemetry import names
 from tripwatch.telemetry.changes import StateChangeSpan, link_to
 from tripwatch.telemetry.config import Fields, Telemetry
@@ -93,12 +103,14 @@ class CallReporter:
         if call.span is not None:
             ending = self._ending(call, outcome, error_type, error)
             emitter.end_span(call.span, ending, is_error=outcome in _ERRORS)
+        # A failed probe is told by the record of its round, of which few are above DEBUG.
+        level = DEBUG if call.state is HALF_OPEN else _LEVELS[outcome]
         try:
-            if emitter.logs.logger_for(_LEVELS[outcome]) is not None:
+            if emitter.logs.logger_for(level) is not None:
                 fields = _opening(call) | self._ending(call, outcome, error_type, error)
                 if outcome is not REJECTED:
                     fields[names.DURATION] = duration
-                emitter.log(_LEVELS[outcome], names.CALL_EVENT, fields, call.span)
+                emitter.log(level, names.CALL_EVENT, fields, call.span)
         except Exception as fault:
             emitter.fault("logging", fault)
 

@@ -93,13 +93,14 @@ class Call:
     """Let in only by shadow mode, so it holds no `max_concurrent` place."""
     has_place: bool = True
     first_item: float | None = None
+    on_trial: bool = False
 
 
 class NaiveBreaker:
     def __init__(self, clock, **options):
         self.clock, self.options = clock, SimpleNamespace(**options)
         self.state, self.forced, self.until = "closed", False, None
-        self.spell = self.outage = self.rounds = self.passed = 0
+        self.spell = self.outage = self.rounds = self.passed = self.trial = 0
         self.recovered_at = self.ramp_ends = -math.inf
         self.events = [Event(clock(), "start")]
         self.active, self.changes, self.good_calls, self.totals = [], [], [], Counter()
@@ -122,7 +123,10 @@ class NaiveBreaker:
         self.recovered_at = self.clock()
         self.ramp_ends = self.clock() + (self.options.ramp_up or 0)
 
-    def open(self, probe_took=0):
+    def open(self, failed, probe_took=0):
+        lasted = max(2, 2 * (self.clock() - failed.started))
+        broke = failed.first_item is not None and not self.is_slow(failed)
+        self.trial = min(lasted, self.options.probe_timeout) if broke else 0
         wait = self.options.open_for
         if isinstance(wait, Growing):
             grown = min(wait.initial * wait.factor**self.rounds, wait.limit)
@@ -133,6 +137,9 @@ class NaiveBreaker:
         for call in self.active:
             if call.first_item is None and self.is_slow(call):
                 self.count_against(call)
+        for call in self.streams_on_trial():
+            if self.clock() - call.started >= self.trial:
+                self.pass_probe(call)
         if self.until is None or self.clock() < self.until:
             return
         if not self.forced:
@@ -167,6 +174,10 @@ class NaiveBreaker:
     def is_probe(self, call):
         return call is not None and self.state == "half_open" and call.spell == self.spell
 
+    def streams_on_trial(self):
+        streams = [call for call in self.active if call.on_trial and self.is_probe(call)]
+        return sorted(streams, key=lambda call: call.first_item)
+
     def has_room(self):
         now, options = self.clock(), self.options
         unanswered = [call for call in self.active if call.probe_of == self.outage]
@@ -174,9 +185,13 @@ class NaiveBreaker:
             call.has_place &= (
                 call.spell == self.spell and now - call.started < options.probe_timeout
             )
-        if self.passed + sum(call.has_place for call in unanswered) >= options.probes:
+        holding = sum(call.has_place for call in unanswered) + len(self.streams_on_trial())
+        if self.passed + holding >= options.probes:
             return False
-        return len(unanswered) < 2 * options.probes or now - unanswered[-1].started >= 300
+        if len(unanswered) < 2 * options.probes:
+            return True
+        oldest, newest = unanswered[0].started, unanswered[-1].started
+        return now - newest >= min(max(2, 0.45 * (newest - oldest)), 300)
 
     def admit(self, refused, within=None):
         if refused and not self.options.shadow:
@@ -199,6 +214,13 @@ class NaiveBreaker:
 
     def answered_well(self, call):
         self.good_calls.append((self.clock(), self.waited(call)))
+        if self.is_probe(call) and call.first_item is not None and self.trial:
+            call.on_trial = True
+        else:
+            self.pass_probe(call)
+
+    def pass_probe(self, call):
+        call.on_trial = False
         if self.is_probe(call):
             self.passed += 1
             if self.passed >= self.options.probes:
@@ -211,6 +233,8 @@ class NaiveBreaker:
         if answered and self.is_slow(call):
             outcome = "slow"
         self.totals[outcome] += 1
+        if call.on_trial and outcome in ("success", "ignored"):
+            self.pass_probe(call)
         if outcome == "success":
             if call.spell == self.spell:
                 self.events.append(Event(self.clock(), "success"))
@@ -225,14 +249,14 @@ class NaiveBreaker:
             return
         if self.state == "half_open":
             self.rounds += 1
-            self.open(self.waited(call))
+            self.open(call, self.waited(call))
             return
         self.events.append(Event(self.clock(), "slow" if self.is_slow(call) else "failure"))
         if holds(self.options.trip, self.events):
             wait, healthy_for = self.options.open_for, self.clock() - self.recovered_at
             relapse = isinstance(wait, Growing) and healthy_for <= 2 * wait.limit
             self.rounds = self.rounds + 1 if relapse else 0
-            self.open()
+            self.open(call)
 
     def meanings_of_cancelling(self, call):
         """Both, where it depends on how the moving average is weighted."""
@@ -242,7 +266,7 @@ class NaiveBreaker:
             return {"timeout" if self.is_slow(call) else "ignored"}
         if any(ended > call.started for ended, _ in self.good_calls):
             return {"ignored"}
-        usual = [took for _, took in self.good_calls] if len(self.good_calls) >= 10 else [0.2]
+        usual = [took for _, took in self.good_calls] or [0.2]
         ran = self.waited(call)
         return {"timeout" if ran >= max(0.05, 2 * took) else "ignored" for took in usual}
 

@@ -35,19 +35,34 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
 @pytest.mark.parametrize(
     ("method", "line", "broken", "invariant"),
     [
-        ("succeeded", "phase is not self.phase", "False", "a stale result moves nothing"),
-        ("delivered", "call.phase is self.phase", "True", "closing takes enough probes"),
-        ("_count_against", "phase is not self.phase", "False", "a stale result moves nothing"),
+        ("succeeded", "call.phase is not phase", "False", "a stale result moves nothing"),
+        ("delivered", "call.phase is phase", "True", "closing takes enough probes"),
         (
-            "_has_free_slot",
-            "while phase.probe_slots",
-            "while False",
-            "a healthy dependency leads back",
+            "_count_against",
+            "if phase is not self.phase",
+            "if False",
+            "a stale result moves nothing",
         ),
-        ("_has_free_slot", ">= HUNG_PROBE_INTERVAL", "< 0", "a healthy dependency leads back"),
-        ("_has_free_slot", ">= HUNG_PROBE_INTERVAL", ">= 0", "hung probes do not pile up"),
+        ("_has_free_slot", "while slots", "while False", "a healthy dependency leads back"),
+        ("_has_free_slot", ">= min(", "< -min(", "a healthy dependency leads back"),
+        ("_has_free_slot", ">= min(", ">= -min(", "hung probes do not pile up"),
         ("_has_free_slot", ">= policy.probes", "> policy.probes", "probes stay within their limit"),
-        ("released", "phase.probe_slots.pop(call, None)", "pass", "an answered call holds nothing"),
+        (
+            "_free_slot",
+            "phase.probe_slots.pop(call, None)",
+            "pass",
+            "ignored call moves|answered call holds",
+        ),
+        ("_answered", "call.phase is not None and", "False and", "a late answer withdraws"),
+        ("_answered", "call.phase is phase.outage.unanswered", "True", "a stale result moves"),
+        ("_move", "self._end_throttling(now, reason, cause)", "pass", "throttling ends before"),
+        (
+            "close",
+            "self._end_throttling(now, reason, cause)",
+            "pass",
+            "start and end of throttling",
+        ),
+        ("advance", "throttle.is_over(now)", "throttle is None", "a healthy dependency leads back"),
     ],
 )
 def test_the_search_fails_when_a_safeguard_is_removed_from_the_source(
@@ -58,5 +73,6 @@ def test_the_search_fails_when_a_safeguard_is_removed_from_the_source(
     scope = dict(vars(machine))
     exec(f"class Broken:\n{source.replace(line, broken)}", scope)
     monkeypatch.setattr(machine.Machine, method, getattr(scope["Broken"], method))
+    is_of_adaptive = method in ("_answered", "_move", "close", "advance") or "pile" in invariant
     with pytest.raises(Violation, match=invariant):
-        explore(QUICK["one probe"])
+        explore(QUICK["the defaults" if is_of_adaptive else "one probe"])

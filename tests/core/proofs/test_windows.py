@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.core.proofs.naive import Event, failures, holds
 from tests.core.proofs.strategies import RULE_KINDS, durations, real_rule, rules_of, seeded
 from tripwatch import FailureRate
+from tripwatch.core.counters import Failure
 
 KINDS = ["success", "failure", "slow", "admission", "reading"]
 histories = st.lists(st.tuples(st.just(0) | durations, st.sampled_from(KINDS)), min_size=15)
@@ -27,9 +28,11 @@ def test_a_rule_holds_exactly_when_a_recount_says_so(rule_kind, data, history):
         if kind == "admission":
             counter.admitted(now)
         elif kind == "success":
-            counter.succeeded(now)
+            counter.succeeded(now, 1)
         else:
-            assert bool(counter.failed(now, kind == "slow")) == holds(rule, events)
+            assert bool(counter.failed(now, Failure(1, 1, 0, kind == "slow"))) == holds(
+                rule, events
+            )
 
 
 @seeded(100)
@@ -42,9 +45,9 @@ def test_a_time_window_forgets_at_most_a_hundredth_early_and_never_late(history)
         now += pause
         results.append(Event(now, "failure" if failed else "success"))
         if not failed:
-            counter.succeeded(now)
+            counter.succeeded(now, 1)
             continue
-        _, numbers = counter.failed(now, False)
+        _, numbers = counter.failed(now, Failure(1, 1, 0, False))
         least, most = (sum(now - each.time <= age for each in results) for age in (990, 1000))
         assert least <= numbers["calls"] <= most
         assert numbers["failures"] == failures(results[-numbers["calls"] :])

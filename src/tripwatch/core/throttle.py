@@ -1,0 +1,87 @@
+"""Admitting about twice as many calls as an overloaded dependency has lately served."""
+
+import math
+
+from tripwatch.core.counters import Evidence, Overload, share_failed
+
+ADMITTED_PER_SUCCESS = 2.0
+# These few calls are always allowed, so that a recovery is noticed.
+SPARE_CALLS = 2
+# "Lately" is these seconds, these calls or a usual call's duration, whichever is the longest.
+MEMORY_SECONDS = 3.0
+MEMORY_CALLS = 40
+ENDS_AFTER = 5.0
+# Under overload, throttling lets half of the calls succeed. Far fewer means another kind of fault.
+LEAST_SUCCESS_RATIO = 0.28
+FAILURES_TO_OPEN = 12
+
+
+class Throttle:
+    """Its counts fade with time, so they are not whole numbers."""
+
+    __slots__ = (
+        "admitted_before",
+        "asked",
+        "credit",
+        "fails_sooner",
+        "failures",
+        "judged_from",
+        "last_call",
+        "last_rejection",
+        "memory",
+        "served",
+    )
+
+    def __init__(self, now: float, overload: Overload, success_takes: float, admitted: int) -> None:
+        self.admitted_before = admitted
+        self.asked, self.served = float(overload.calls), float(overload.successes)
+        self.failures = self.credit = 0.0
+        self.fails_sooner = overload.failure_takes < success_takes
+        """If so, a call counts as served from its admission until it fails."""
+        self.memory = max(MEMORY_SECONDS, 2 * success_takes)
+        self.last_call = self.last_rejection = now
+        self.judged_from = now + self.memory / 2
+
+    def share(self) -> float:
+        return min(1.0, (ADMITTED_PER_SUCCESS * self.served + SPARE_CALLS) / self.asked)
+
+    def is_over(self, now: float) -> bool:
+        return now - self.last_rejection >= ENDS_AFTER
+
+    def admits(self, now: float) -> bool:
+        """Admitted calls are spaced evenly among the rejected ones."""
+        kept = max(math.exp((self.last_call - now) / self.memory), 1 - 1 / MEMORY_CALLS)
+        self.asked, self.last_call = self.asked * kept + 1, now
+        self.served, self.failures = self.served * kept, self.failures * kept
+        self.credit += self.share()
+        if self.credit < 1:
+            self.last_rejection = now
+            return False
+        self.credit -= 1
+        self.served += self.fails_sooner
+        return True
+
+    def succeeded(self) -> None:
+        self.served += not self.fails_sooner
+
+    def succeeded_in_shadow(self) -> None:
+        """A call that was let in only by shadow mode took what an admitted one could have had."""
+        self.served += 1
+
+    def ignored(self) -> None:
+        """The call says nothing about the dependency, so it must leave the share as it was."""
+        self.served = max(0.0, self.served - self.fails_sooner)
+        self.asked = max(1.0, self.asked - 1 / self.share())
+
+    def failed(self, now: float, number: int) -> Evidence | None:
+        """Count a failure. If throttling does not help, say so."""
+        if number <= self.admitted_before:
+            return None
+        self.served = max(0.0, self.served - self.fails_sooner)
+        self.failures += 1
+        calls = self.failures + self.served
+        if now < self.judged_from or self.failures < FAILURES_TO_OPEN:
+            return None
+        if self.served >= LEAST_SUCCESS_RATIO * calls:
+            return None
+        return share_failed(round(self.failures), round(calls))
