@@ -63,16 +63,23 @@ def test_a_plain_install_shows_the_whole_story(collector, tmp_path):
         "http_proxy": collector.url,
     }
     picture = tmp_path / "demo.svg"
-    with demo("--duration", 8, "--svg", picture, first=WITHOUT_EXTRAS, env=env) as process:
+    with demo("--duration", 14, "--svg", picture, first=WITHOUT_EXTRAS, env=env) as process:
         output = finish(process)
 
     assert output.isascii() and "\x1b" not in output
     acts = re.findall(r"The server \w+ (\w+)\.", output)
-    assert acts == ["healthy", "failing", "recovered", "slow", "recovered"]
+    assert acts == [
+        "healthy",
+        *("failing", "recovered", "slow", "recovered", "overloaded", "recovered"),
+        "flaky",
+    ]
+    assert " warn " not in output.partition("is flaky")[2]
     for circuit in ("stock", "feed", "prices"):
         trip, recovery = rf"warn {circuit} +closed -> open", rf"{circuit} +half-open -> closed"
         assert re.search(rf"{trip}[^\n]*Unavailable.*{recovery}", output, re.S | re.I)
         assert re.search(rf"{trip}[^\n]*slower than.*{recovery}", output, re.S)
+        throttling = rf"warn {circuit} +closed -> throttled.*{circuit} +throttled -> closed"
+        assert re.search(rf"is overloaded.*{throttling}", output, re.S)
         [row] = re.findall(rf"^{circuit} .* closed +([\d ]+)$", output, re.M)
         *outcomes, cached = map(int, row.split())
         assert all(outcomes)
@@ -103,7 +110,7 @@ def test_a_narrow_terminal_is_shown_where_a_line_was_cut():
 
 
 def test_a_terminal_gets_a_live_timeline_that_fits_and_is_given_back():
-    live, ending = on_a_terminal(duration=8, columns=80)
+    live, ending = on_a_terminal(duration=12, columns=80)
     assert "\x1b[?25h" in live[-20:] + ending, "the cursor is still hidden"
     live, ending = (re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", part) for part in (live, ending))
     assert len(set(re.findall(r"^stock +([▁▃▆]+)", live, re.M))) > 10

@@ -14,6 +14,8 @@ from tripwatch.fallbacks import names as fallback_names
 from tripwatch.telemetry import names
 
 CACHED = "cached"
+THROTTLED = "throttled"
+"""A closed circuit that is throttling is drawn as if that were a state."""
 TRACED_CIRCUIT = "prices"
 
 Calls = Counter[tuple[str, str]]
@@ -64,11 +66,15 @@ class Recorder(SpanProcessor):
             return self.recording
 
     def on_log(self, logger: object, level: str, record: EventDict) -> EventDict:
-        if record["event"] == names.STATE_CHANGE_EVENT:
-            keys = names.NAME, names.PREVIOUS_STATE, names.STATE, names.REASON, names.REJECTED_CALLS
+        if record["event"] in (names.STATE_CHANGE_EVENT, names.THROTTLE_EVENT):
+            old, new = record.get(names.PREVIOUS_STATE), record[names.STATE]
+            if old is None:
+                old, new = (new, THROTTLED) if record[names.THROTTLING] else (THROTTLED, new)
+            reason = record[names.REASON].removeprefix("throttling: ")
+            details = record[names.NAME], old, new, reason, record[names.REJECTED_CALLS]
             with self._lock:
                 at = time.monotonic() - self.recording.began
-                self.recording.changes.append(Change(at, level, *(record[key] for key in keys)))
+                self.recording.changes.append(Change(at, level, *details))
         if level == "error":
             return record
         raise structlog.DropEvent

@@ -28,11 +28,11 @@ def live(recording: Recording, width: int, height: int) -> list[Text]:
 
 def ending(recording: Recording, width: int) -> list[Text]:
     changes = [change for change in recording.changes if "closed" in (change.old, change.new)]
-    left_out = f"  from structlog; {len(recording.changes) - len(changes)} more were about probes"
+    left_out = f"  from structlog, less {len(recording.changes) - len(changes)} about probes"
     return [
         _title(recording, width),
         *_overview(recording, width),
-        Text.assemble(("Trips and recoveries", "bold"), (left_out, "dim")),
+        Text.assemble(("Trips, throttling and recoveries", "bold"), (left_out, "dim")),
         *map(change_line, changes),
         *traces(recording),
     ]
@@ -56,9 +56,9 @@ def story(act: Act) -> Text:
 
 def totals(recording: Recording) -> Iterator[Text]:
     heads = "".join(f"{outcome:>9}" for outcome in _COLUMNS)
-    yield Text(f"{'circuit':8}{'guards a':18}{'state':9}{heads}", "bold")
+    yield Text(f"{'circuit':8}{'guards a':17}{'state':10}{heads}", "bold")
     for circuit, state in recording.states.items():
-        row = Text.assemble(f"{circuit:8}{CIRCUITS[circuit]:18}", _state(state, 9))
+        row = Text.assemble(f"{circuit:8}{CIRCUITS[circuit]:17}", _state(state, 10))
         for outcome in _COLUMNS:
             calls = recording.calls[circuit, outcome]
             row.append(f"{calls:9}", OUTCOMES[outcome][1] if calls else "dim")
@@ -74,7 +74,7 @@ def change_line(change: Change) -> Text:
         _state(change.old),
         " → ",
         _state(change.new, 16 - len(change.old)),
-        change.reason + spared,
+        change.reason.replace("calls failed, last:", "failed:") + spared,
     )
 
 

@@ -8,6 +8,8 @@ class Health(Enum):
     WELL = auto()
     FAILING = auto()
     SLOW = auto()
+    OVERLOADED = auto()
+    FLAKY = auto()
 
 
 class Act(NamedTuple):
@@ -18,14 +20,17 @@ class Act(NamedTuple):
     story: str
 
 
-USUAL_DURATION = 20.0
+USUAL_DURATION = 32.0
 
 ACTS = (
     Act("healthy", Health.WELL, 0, "Every call goes through."),
-    Act("failing", Health.FAILING, 3, "Errors open the circuits; prices come from the cache."),
-    Act("recovered", Health.WELL, 7.5, "Probes pass, and the circuits close."),
-    Act("slow", Health.SLOW, 11, "No errors, but overdue calls open the circuits too."),
-    Act("recovered", Health.WELL, 16, "Probes pass, and the circuits close again."),
+    Act("failing", Health.FAILING, 2, "Errors open the circuits; prices come from the cache."),
+    Act("recovered", Health.WELL, 6, "Probes pass, and the circuits close."),
+    Act("slow", Health.SLOW, 9, "No errors, but overdue calls open the circuits too."),
+    Act("recovered", Health.WELL, 13, "Probes pass, and the circuits close again."),
+    Act("overloaded", Health.OVERLOADED, 17, "The circuits stay closed, and throttle."),
+    Act("recovered", Health.WELL, 22, "Throttling stops by itself."),
+    Act("flaky", Health.FLAKY, 28.5, "One call in three fails, and nothing trips."),
 )
 
 

@@ -20,7 +20,7 @@ from tripwatch.grpc import interceptors
 
 CIRCUITS = {"stock": "gRPC call", "feed": "gRPC stream", "prices": "function + cache"}
 SKUS = ("tea", "coffee", "cocoa")
-CUSTOMERS = {"GET /stock": 15, "GET /feed": 9, "GET /price": 12}
+CUSTOMERS = {"GET /stock": 13, "GET /feed": 11, "GET /price": 12}
 SECONDS_BETWEEN_VISITS = 0.5
 
 Page = Callable[[str], object]
@@ -33,7 +33,10 @@ class PriceUnavailable(Exception):
 def pages(channel: grpc.Channel, time_scale: float) -> dict[str, Page]:
     stock, feed, prices = (
         # A fixed wait, and longer than the default, so that the eye can follow the probes.
-        CircuitBreaker(name, slow_after=0.4 * time_scale, open_for=1.2 * time_scale)
+        # The clock is sped up along with the script.
+        CircuitBreaker(
+            name, slow_after=0.4, open_for=1.2, clock=lambda: time.monotonic() / time_scale
+        )
         for name in CIRCUITS
     )
     connect: Any = InventoryStub

@@ -6,14 +6,25 @@ from itertools import groupby
 
 from rich.text import Text
 
-from tripwatch.demo.recording import CACHED, Recording
+from tripwatch.demo.recording import CACHED, THROTTLED, Recording
 from tripwatch.demo.script import Health, act_at
 
 MARGIN = 8
 
-HEALTH_COLOURS = {Health.WELL: "green", Health.FAILING: "red", Health.SLOW: "yellow"}
+HEALTH_COLOURS = {
+    Health.WELL: "green",
+    Health.FAILING: "red",
+    Health.SLOW: "yellow",
+    Health.OVERLOADED: "magenta",
+    Health.FLAKY: "yellow",
+}
 # Each has a shape as well as a colour, so that it can be read with none.
-STATES = {"closed": ("▁", "green"), "open": ("▆", "red"), "half_open": ("▃", "yellow")}
+STATES = {
+    "closed": ("▁", "green"),
+    "open": ("▆", "red"),
+    "half_open": ("▃", "yellow"),
+    THROTTLED: ("▂", "magenta"),
+}
 # A column shows the first of these that it holds.
 OUTCOMES = {
     "failure": ("x", "red"),
@@ -54,7 +65,8 @@ def _acts(recording: Recording, columns: int) -> Text:
     for act, run in groupby(range(columns), lambda column: act_at((column + 0.5) / columns)):
         width, colour = len(list(run)), HEALTH_COLOURS[act.health]
         style = f"{colour} reverse" if len(row) <= now else "dim"
-        row.append(f" {act.name}".ljust(width)[:width], f"not bold {style}")
+        name = "ok" if act.health is Health.WELL and len(act.name) >= width else act.name
+        row.append(f" {name}".ljust(width)[:width], f"not bold {style}")
     return row
 
 
