@@ -1,5 +1,6 @@
 """What is particular to requests."""
 
+import copy
 import gzip
 import io
 import pickle
@@ -14,6 +15,7 @@ import urllib3
 from tests.http.clients import Requests
 from tests.http.server import Handler
 from tests.support import counts
+from tripwatch import CircuitBreaker
 
 READERS = {
     "content": lambda response: response.content,
@@ -92,11 +94,13 @@ def test_the_pools_options_are_kept(make_breaker):
     assert (options["maxsize"], options["block"]) == (3, True)
 
 
-def test_a_response_pickles_and_a_session_says_why_it_does_not(server, make_breaker):
-    session = Requests(make_breaker()).client
+def test_a_response_pickles_and_a_copy_of_a_session_shares_its_circuit(server):
+    breaker = CircuitBreaker("api")
+    session = Requests(breaker).client
     assert pickle.loads(pickle.dumps(session.get(server.url))).content == b"fine"
-    with pytest.raises(TypeError, match="in each process"):
-        pickle.dumps(session)
+    for twin in (pickle.loads(pickle.dumps(session)), copy.deepcopy(session)):
+        twin.get(server.url)
+    assert counts(breaker) == {"success": 3}
 
 
 def test_a_body_that_never_ends_or_pauses_is_cut_off(server, make_breaker):

@@ -1,7 +1,7 @@
 """An adapter for requests: `session.mount("https://", BreakerAdapter(breaker))`."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
@@ -51,6 +51,9 @@ class BreakerAdapter(HTTPAdapter):
         **options: The options of `HTTPAdapter`, such as `pool_maxsize` and `max_retries`.
     """
 
+    # `HTTPAdapter` pickles and copies only the attributes that are named here.
+    __attrs__ = [*HTTPAdapter.__attrs__, "_router"]  # noqa: RUF012
+
     def __init__(
         self,
         breakers: Breakers,
@@ -78,9 +81,6 @@ class BreakerAdapter(HTTPAdapter):
         pool = super().get_connection_with_tls_context(*args, **kwargs)
         hooks.watch_pool(pool)
         return pool
-
-    def __getstate__(self) -> NoReturn:
-        raise TypeError("a breaker cannot be pickled; mount a BreakerAdapter in each process")
 
 
 def is_guarded(session: requests.Session) -> bool:
