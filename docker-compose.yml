@@ -25,7 +25,7 @@ services:
   demo:
     build: .
     # Slow enough that each outage outlasts the dashboard's rate window.
-    command: [demo, --loop, --duration, "120"]
+    command: [demo, --loop, --duration, "240"]
     init: true
     restart: on-failure
     environment:

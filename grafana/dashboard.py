@@ -157,7 +157,7 @@ def _calls() -> list[Any]:
         ),
         panels.shares(
             "Pressure",
-            f"How near the worst process is to tripping, which it does at 100%. {_WORST}",
+            f"How near the worst process is to tripping or throttling, at 100%. {_WORST}",
             queries.PRESSURE,
         ),
         panels.shares(
@@ -239,7 +239,8 @@ def _logs() -> list[Any]:
     return [
         panels.log_lines(
             "State changes",
-            "Every change with its reason, on all instances. Open a line to reach its trace.",
+            "Every change of state or of throttling, with its reason, on all instances. "
+            "Open a line to reach its trace.",
             queries.STATE_CHANGE_LOGS,
         )
     ]
@@ -249,7 +250,8 @@ def _traces() -> list[Any]:
     return [
         panels.spans(
             "Traces of trips",
-            "Each opening of a closed circuit, on all instances, in the trace that caused it.",
+            "Each opening of a closed circuit, and each start and end of throttling, on all "
+            "instances, in the trace that caused it.",
             queries.TRIP_TRACES,
             {
                 "Start time": "Time",

@@ -154,14 +154,16 @@ BREAKERS = f"label_values({_process(q.CONDITION)}, {q.NAME})"
 # Loki and Tempo.
 
 STATE_CHANGE_LOGS = (
-    '{service_name=~"$job"} |= "circuit_breaker.state_change" '
+    '{service_name=~"$job"} |= "circuit_breaker.state_change" or "circuit_breaker.throttle" '
     f"| {_BREAKER_MATCHER} "
-    '| line_format "{{.circuit_breaker_name}}: {{.circuit_breaker_previous_state}} to '
+    '| line_format "{{.circuit_breaker_name}}: '
+    "{{with .circuit_breaker_previous_state}}{{.}} to {{end}}"
     '{{.circuit_breaker_state}} ({{.circuit_breaker_reason}}) {{.circuit_breaker_mode}}"'
 )
 # Raw strings, because Grafana's regex format adds backslashes that TraceQL would reject.
 TRIP_TRACES = (
     "{ resource.service.name =~ `${job:regex}` && span.circuit_breaker.name =~ `${breaker:regex}` "
-    '&& span.circuit_breaker.previous_state = "closed" && span.circuit_breaker.state = "open" } '
+    '&& ((span.circuit_breaker.previous_state = "closed" && span.circuit_breaker.state = "open") '
+    '|| name =~ "circuit_breaker.throttle .+") } '
     "| select(span.circuit_breaker.reason, span.circuit_breaker.mode)"
 )

@@ -72,11 +72,11 @@ def second_outage(interval):
     """Stock is slow, recovers, and then fails for another reason."""
 
     def slow_at_first(second):
-        return Answer(seconds=2) if 60 <= second < 200 else Answer()
+        return Answer(seconds=0.3) if 60 <= second < 200 else Answer()
 
     world = simulation(6, interval)
     dependency = down(290, error=ConnectionResetError, otherwise=slow_at_first)
-    Process(world, "shop", "shop-1").breaker("stock", rate=5, dependency=dependency, slow_after=1)
+    Process(world, "shop", "shop-1").breaker("stock", rate=5, dependency=dependency, slow_after=0.1)
     return world.run()
 
 
@@ -92,7 +92,7 @@ def throttling():
     world = simulation(15)
     shop = Process(world, "shop", "shop-1", "shop-2")
     shop.breaker("catalog", rate=2)
-    shop.breaker("geocoder", rate=40, dependency=over_quota(600, quota=5))
+    shop.breaker("geocoder", rate=40, dependency=over_quota(600, quota=10))
     return world.run()
 
 
@@ -166,7 +166,7 @@ def bad_night():
     for process in (usual, odd):
         payments = down(1370 + 3 * (process is usual), otherwise=noisy(0.02))
         process.breaker("payments", rate=16, dependency=payments)
-        process.breaker("geocoder", rate=30, dependency=over_quota(1130, quota=4))
+        process.breaker("geocoder", rate=30, dependency=over_quota(1130, quota=12))
         process.breaker("inventory", rate=8, dependency=down(400, 520, error=TimeoutError))
         process.breaker("search", rate=5, dependency=hanging(1600) if process is odd else healthy)
         process.breaker("fraud-check", rate=3, dependency=down(1500), shadow=True)

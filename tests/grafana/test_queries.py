@@ -220,6 +220,8 @@ EXPECTED = {
     ("Slowest circuits", "A"): {"catalog": approx(0.158, rel=0.02)},
     ("Active calls", "A"): {**NONE, "catalog": 6},
     ("Share held back", "A"): {
+        **NONE,
+        **dict.fromkeys(("payments", "idle", "legacy", "trial"), 1),
         "ramping": approx(0.95 / 2),
     },
     ("Shadow rejections", "A"): {"trial": rate(20)},

@@ -188,10 +188,17 @@ def test_open_names_the_cause_whatever_the_circuit_is_called(tmp_path):
 
 def over_quota(interval, start, end, **options):
     simulation = Simulation(minutes=25, interval=interval)
-    dependency = scenarios.over_quota(start * 60, end * 60, quota=3)
+    dependency = scenarios.over_quota(start * 60, end * 60, quota=8)
     process = Process(simulation, "shop", "i0", durations=False)
-    process.breaker("payments", rate=25, dependency=dependency, **options)
+    process.breaker("payments", rate=20, dependency=dependency, **options)
     return promtool_series(simulation.run())
+
+
+def test_throttling_fires_with_its_cause_and_resolves(tmp_path, interval):
+    expectations = fires(THROTTLING, (15, 19), [(0, 12), (23, 25)]) + fires(OPEN, None, [(0, 25)])
+    summary = "Circuit payments of shop is throttling calls: QuotaExceeded."
+    alert = expect_alert(THROTTLING, 16 * 60, summary, circuit_breaker_name="payments")
+    promtool_test(tmp_path, over_quota(interval, 1, 19), interval, expectations, [alert])
 
 
 @pytest.mark.parametrize(("end", "shadow"), [(8, False), (25, True)], ids=["short", "shadow"])

@@ -17,7 +17,7 @@ FIGURES = [
 
 
 def test_workers_are_counted_as_they_hang_and_are_replaced(tmp_path):
-    # A scrape waits 1.5 s for a hung worker.
+    # A scrape must have time to wait for a hung worker.
     pace = {"global": {"scrape_interval": "2s"}}
     with (
         Server("gunicorn --preload", tmp_path) as server,
