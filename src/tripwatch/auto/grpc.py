@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from tripwatch.auto import state
 from tripwatch.auto.callers import is_exempt
 from tripwatch.auto.state import Circuits
-from tripwatch.auto.wrappers import FaultBarrier, Function, adapter, guarded
+from tripwatch.auto.wrappers import Call, FaultBarrier, Function, adapter, guarded
 
 # Sync: each call is intercepted alone, so channels and stubs stay gRPC's own objects.
 
 
 class _Details(NamedTuple):
-    method: str
+    method: bytes
     timeout: float | None = None
     metadata: Any = None
     credentials: Any = None
@@ -42,18 +42,17 @@ def _patch_call(shape: str, *, blocks: bool = False) -> Function:
     intercept = f"intercept_{shape}"
     argument = "request" if shape.startswith("unary") else "request_iterator"
 
-    def guard(circuits: Circuits, send: Function, stub: Any, *args: Any, **kwargs: Any) -> Any:
+    def guard(circuits: Circuits, call: Call, *args: Any, **kwargs: Any) -> Any:
         request = args[0] if args else kwargs.pop(argument)
-        given = _Details(stub._method.decode(), *args[1:], **kwargs)
+        given = _Details(call.owner._method, *args[1:], **kwargs)
 
         def continuation(details: Any, request: Any) -> Any:
-            result = send(stub, request, details.timeout, *given[2:])
+            result = call.send(request, details.timeout, *given[2:])
             return _Finished(result) if blocks else result
 
-        router = circuits.grpc_router(stub._target.decode())
-        interceptor = adapter("grpc.sync").Interceptor(router)
-        call = getattr(interceptor, intercept)(continuation, given, request)
-        return call.result() if blocks else call
+        interceptor = adapter("grpc.sync").Interceptor(circuits.grpc_router(call.owner._target))
+        outcome = getattr(interceptor, intercept)(continuation, given, request)
+        return outcome.result() if blocks else outcome
 
     return partial(guarded, guard)
 
@@ -64,7 +63,7 @@ def _patch_call(shape: str, *, blocks: bool = False) -> Function:
 class _CurrentRouter(NamedTuple):
     """A channel can outlive the circuits that it began with."""
 
-    target: str
+    target: str | bytes
 
     def admit(self, *args: Any) -> Any:
         with FaultBarrier():
@@ -80,8 +79,7 @@ def _patch_aio_channel(initialise: Function) -> Function:
         with FaultBarrier():
             if state.circuits is not None and not kwargs:  # gRPC passes them all by position.
                 options, credentials, compression, interceptors = args
-                router = _CurrentRouter(target.decode() if isinstance(target, bytes) else target)
-                chain = adapter("grpc.aio").chain(router, interceptors)
+                chain = adapter("grpc.aio").chain(_CurrentRouter(target), interceptors)
                 args = options, credentials, compression, chain
         initialise(channel, target, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 """The patches for HTTP clients."""
 
+import operator
 import weakref
 from functools import partial, wraps
 from typing import Any
@@ -8,27 +9,24 @@ from tripwatch._fork import ForkSafeLock
 from tripwatch.auto import state
 from tripwatch.auto.callers import is_exempt
 from tripwatch.auto.state import Circuits
-from tripwatch.auto.wrappers import FaultBarrier, Function, adapter, async_guarded, guarded
+from tripwatch.auto.wrappers import Call, FaultBarrier, Function, adapter, async_guarded, guarded
 
 # httpx and httpx2
 
 
-def _send_httpx(circuits: Circuits, send: Function, transport: Any, request: Any) -> Any:
-    bound = partial(send, transport)
-    return adapter("http.httpx").send_guarded(circuits.http_router, bound, request)
+def _send_httpx(circuits: Circuits, call: Call, request: Any) -> Any:
+    return adapter("http.httpx").send_guarded(circuits.http_router, call.send, request)
 
 
-def _async_send_httpx(circuits: Circuits, send: Function, transport: Any, request: Any) -> Any:
-    bound = partial(send, transport)
-    return adapter("http.httpx").async_send_guarded(circuits.http_router, bound, request)
+def _async_send_httpx(circuits: Circuits, call: Call, request: Any) -> Any:
+    return adapter("http.httpx").async_send_guarded(circuits.http_router, call.async_send, request)
 
 
 # requests
 
 
-def _send_requests(circuits: Circuits, send: Function, owner: Any, *args: Any, **kw: Any) -> Any:
-    bound = partial(send, owner)
-    return adapter("http.requests").send_guarded(circuits.http_router, bound, *args, **kw)
+def _send_requests(circuits: Circuits, call: Call, *args: Any, **kwargs: Any) -> Any:
+    return adapter("http.requests").send_guarded(circuits.http_router, call.send, *args, **kwargs)
 
 
 def _patch_requests_pool(get_pool: Function) -> Function:
@@ -37,8 +35,8 @@ def _patch_requests_pool(get_pool: Function) -> Function:
     @wraps(get_pool)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         pool = get_pool(*args, **kwargs)
-        with FaultBarrier():
-            if getattr(pool, "block", False):
+        if getattr(pool, "block", False):
+            with FaultBarrier():
                 adapter("http.urllib3_hooks").watch_pool(pool)
         return pool
 
@@ -48,11 +46,15 @@ def _patch_requests_pool(get_pool: Function) -> Function:
 # aiohttp
 
 
-def _send_aiohttp(circuits: Circuits, send: Function, request: Any, handler: Function) -> Any:
-    return circuits.aiohttp_middleware(request, partial(send, handler=handler))
+def _send_aiohttp(circuits: Circuits, call: Call, request: Any) -> Any:
+    return circuits.aiohttp_middleware(request, call.async_send)
 
 
-_middleware = async_guarded(_send_aiohttp, lambda request, handler: handler(request))
+_handle_aiohttp = async_guarded(_send_aiohttp, operator.call)
+
+
+def _middleware(request: Any, handler: Function) -> Any:
+    return _handle_aiohttp(handler, request)
 
 
 def _patch_aiohttp(request: Function) -> Function:

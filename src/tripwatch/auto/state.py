@@ -40,7 +40,7 @@ class Circuits:
             http=_Group("http", shadow=shadow), grpc=_Group("grpc", shadow=shadow)
         )
         self.loader = Loader(config, {"shadow": shadow}, self._groups) if config else None
-        self.grpc_router: Callable[[str], GrpcRouter] = lru_cache(maxsize=256)(
+        self.grpc_router: Callable[[str | bytes], GrpcRouter] = lru_cache(maxsize=256)(
             partial(_grpc_router, self._groups["grpc"])
         )
 
@@ -57,10 +57,11 @@ class Circuits:
         return BreakerMiddleware(self._groups["http"])
 
 
-def _grpc_router(group: BreakerGroup, target: str) -> "GrpcRouter":
+def _grpc_router(group: BreakerGroup, target: str | bytes) -> "GrpcRouter":
     from tripwatch.grpc.channels import server_fields
     from tripwatch.grpc.router import DEFAULT_BYPASS, Router
 
+    target = target.decode() if isinstance(target, bytes) else target
     server = target.removeprefix("dns:///")
 
     def key(details: Any) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib import import_module
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from tripwatch.auto import state
 from tripwatch.auto.callers import is_exempt
@@ -21,14 +21,18 @@ def adapter(name: str) -> Any:
 
 
 def guarded(guard: Function, method: Function) -> Function:
-    """`method`, by way of `guard(circuits, method, *args, **kwargs)` unless the call is exempt."""
+    """`method`, by way of `guard(circuits, call, *args, **kwargs)` unless the call is exempt."""
 
     @wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with FaultBarrier(method) as barrier:
+    def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(method, owner)
+        try:
             if (circuits := state.circuits) is not None and not is_exempt():
-                return guard(circuits, barrier.call, *args, **kwargs)
-        return method(*args, **kwargs) if barrier.result is _NOTHING else barrier.result
+                return guard(circuits, call, *args, **kwargs)
+        except BaseException as error:
+            if not call.recover(error):
+                raise
+        return method(owner, *args, **kwargs) if call.result is _NOTHING else call.result
 
     return wrapper
 
@@ -37,57 +41,69 @@ def async_guarded(guard: Function, method: Function) -> Function:
     """As `guarded`, for a coroutine function."""
 
     @wraps(method)
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with FaultBarrier(method) as barrier:
+    async def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(method, owner)
+        try:
             if (circuits := state.circuits) is not None and not is_exempt():
-                return await guard(circuits, barrier.async_call, *args, **kwargs)
-        return await method(*args, **kwargs) if barrier.result is _NOTHING else barrier.result
+                return await guard(circuits, call, *args, **kwargs)
+        except BaseException as error:
+            if not call.recover(error):
+                raise
+        return await method(owner, *args, **kwargs) if call.result is _NOTHING else call.result
 
     return wrapper
 
 
-class FaultBarrier:
-    """A `with` block that logs our own errors, and lets out rejections and those of `method`.
+class Call:
+    """One call of a client's own method, for an adapter to make.
 
-    It keeps the method's result, so that a request is neither lost nor sent twice after a fault.
+    It keeps the outcome, so that after a fault of ours a request is neither lost nor sent twice.
     """
 
     result: Any = _NOTHING
     _error: BaseException | None = None
 
-    def __init__(self, method: Any = None) -> None:
-        self._method = method
+    def __init__(self, method: Function, owner: Any) -> None:
+        self._method, self.owner = method, owner
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def send(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            self.result = self._method(*args, **kwargs)
+            self.result = self._method(self.owner, *args, **kwargs)
         except BaseException as error:
             self._error = error
             raise
         return self.result
 
-    async def async_call(self, *args: Any, **kwargs: Any) -> Any:
+    async def async_send(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            self.result = await self._method(*args, **kwargs)
+            self.result = await self._method(self.owner, *args, **kwargs)
         except BaseException as error:
             self._error = error
             raise
         return self.result
 
-    def __enter__(self) -> Self:
-        return self
+    def recover(self, error: BaseException) -> bool:
+        """Whether `error`, which left the adapter, is a fault of ours. If so, it is logged."""
+        # The traceback holds this object, so keeping the error would make a cycle.
+        own, self._error = self._error, None
+        if error is own or isinstance(error, RejectedError) or not isinstance(error, Exception):
+            return False
+        if not isinstance(own, Exception | None):
+            return False  # An adapter applies a timeout by cancelling, and raises its own error.
+        state.report_fault(error)
+        if own is not None:
+            raise own
+        return True
+
+
+class FaultBarrier:
+    """A `with` block for our own code, which logs any error but a rejection."""
+
+    def __enter__(self) -> None:
+        return None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if error is None:
-            return False
-        # The error's traceback holds this object, so keeping it would make a cycle.
-        methods_error, self._error = self._error, None
-        if error is methods_error or isinstance(error, RejectedError):
-            return False
-        # An adapter applies a timeout by cancelling the method, and then raises its own error.
-        if not isinstance(error, Exception) or not isinstance(methods_error, Exception | None):
+        if not isinstance(error, Exception) or isinstance(error, RejectedError):
             return False
         state.report_fault(error)
-        if methods_error is not None:
-            raise methods_error
         return True
