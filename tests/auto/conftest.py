@@ -13,6 +13,12 @@ class HttpServer(BaseHttpServer):
     calls = property(lambda self: self.peers)
     circuit = property(lambda self: f"http/127.0.0.1:{self.port}")
 
+    def replies(self, *args):
+        def read_body(handler):
+            handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
+
+        self.does(read_body, lambda handler: handler.reply(*args))
+
     def fails(self):
         self.replies(503, b"")
 

@@ -22,6 +22,7 @@ from tests.auto.clients import METHOD, breaker_of, counted, s3
 from tests.auto.conftest import HttpServer
 from tests.support import counts, eventually, free_port
 from tripwatch import CircuitOpenError
+from tripwatch.cli import main
 from tripwatch.config import ConfigError, loader
 
 TRIPS_AT_3 = "[defaults]\ntrip = { consecutive_failures = 3 }\nopen_for = 600\n"
@@ -246,3 +247,20 @@ async def test_an_asyncio_call_knows_its_time_remaining(rpc):
         await asyncio.sleep(0)
         assert 30 < call.time_remaining() <= 60
         await call
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["http/api.stripe.com", "http/10.0.0.1", "http/https://stripe.com:443", "grpc/*.local:50051"],
+)
+def test_a_name_that_can_match_no_circuit_is_refused(name, settings):
+    with pytest.raises(ConfigError, match="can match no circuit; name one as in"):
+        tripwatch.instrument(config=settings(f'[breakers."{name}"]'))
+
+
+def test_check_takes_every_form_of_name_and_does_not_guess_the_mode(settings, capsys):
+    names = "http/*", "http/*:443", "http/[::1]:80", "http/api.*", "grpc/*.Stock", "grpc/a:1/b.C"
+    path = settings("".join(f'[breakers."{name}"]\nprobes = 3\n' for name in names))
+    assert main(["check", "--auto", str(path)]) == 0
+    shown = capsys.readouterr().out
+    assert all(name in shown for name in names) and "shadow =" not in shown

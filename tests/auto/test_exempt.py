@@ -91,7 +91,9 @@ def test_a_call_made_by_an_upload_or_a_decorated_function_is_guarded(web, issuer
     def pieces():
         yield requests.get(issuer.url).content
 
-    web.does(lambda handler: handler.rfile.readline(), lambda handler: handler.reply())
+    web.does(
+        lambda handler: list(iter(handler.rfile.readline, b"\r\n")), lambda handler: handler.reply()
+    )
     requests.post(web.url, data=pieces())
     CircuitBreaker("own").call(requests.get, issuer.url)
     assert counted(issuer) == {"success": 2}
@@ -192,7 +194,7 @@ def test_aws_role_lookups_are_not_guarded_but_the_applications_own_sts_calls_are
         <AccessKeyId>id</AccessKeyId><SecretAccessKey>key</SecretAccessKey>
         <SessionToken>t</SessionToken><Expiration>{FAR_FUTURE}</Expiration>
         </Credentials></AssumeRoleWithWebIdentityResult><GetCallerIdentityResult/></Response>"""
-    issuer.replies(200, answer.encode(), {"Connection": "close"})
+    issuer.replies(200, answer.encode())
     (tmp_path / "token").write_text("token")
     monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
     monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/test")

@@ -31,6 +31,7 @@ _IS_EXEMPT: dict[str, bool | None] = {
     # An adapter is already guarding this call, unless an upload's own code makes it.
     "tripwatch.http": True,
     "tripwatch.http.exchange": False,
+    "tripwatch.http.httpx_exchange": False,
     "tripwatch.http.urllib3_hooks": False,
     "tripwatch.grpc.sync": True,
     "tripwatch.grpc.sync_calls": True,

@@ -63,9 +63,9 @@ def uninstrument() -> None:
 def publish() -> None:
     """Let the commands and Prometheus reach this process. It is done once, and cannot fail."""
     try:
-        from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+        from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector
 
-        name = str(Resource.create().attributes[SERVICE_NAME])
+        name = str(OTELResourceDetector().detect().attributes.get(SERVICE_NAME, "unknown_service"))
         enable_control(name)
         if port := variable(PORT):
             _serve_metrics(name, port)

@@ -29,6 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         return fail(f"{hide_urls(arguments.file)}: {error.strerror}")
     built_in = {key: DEFAULTS[key] for key in KEYS}
+    if arguments.auto:
+        print("# Where the file does not set shadow, TRIPWATCH_AUTO or instrument() decides.")
+        del built_in["shadow"]
     tables = [_table(heading(name), built_in | options) for name, options in plan.breakers.items()]
     for name, group in plan.groups.items():
         options = {"max_size": group.max_size, **built_in, **group.options}

@@ -14,7 +14,13 @@ from tripwatch.config.values import read_value, refuse_unknown
 from tripwatch.core import checks
 
 LARGEST = 4 * 1024 * 1024
-AUTOMATIC_GROUPS = ("http", "grpc")
+
+# Each automatic group, what can match its members' keys, and an example. A table whose name can
+# match nothing would silently do nothing.
+AUTOMATIC_GROUPS = {
+    "http": (re.compile(r"[^/]*(\*|[:*]\d+)"), "http/example.com:443"),
+    "grpc": (re.compile(r".*[/*][^:/]*"), "grpc/stock:50051/*"),
+}
 
 _IN_CODE = ("failure_if", "on_state_change", "telemetry", "store", "clock")
 KEYS = [option for option in DEFAULTS if option not in _IN_CODE]
@@ -82,6 +88,8 @@ def read(path: Path, data: bytes, base: Mapping[str, Any], only: Collection[str]
 def _add_breaker(plan: Plan, name: str, options: Options, only: Collection[str]) -> None:
     owners = (name[:end] for end in reversed(range(len(name))) if name[end] == "/")
     if group := next(filter(None, map(plan.groups.get, owners)), None):
+        if only:
+            _check_automatic_name(name)
         check_options(group.options | options)
         group.members[name] = options
     elif only:
@@ -92,6 +100,13 @@ def _add_breaker(plan: Plan, name: str, options: Options, only: Collection[str])
     else:
         plan.breakers[name] = plan.defaults | options
         check_options(plan.breakers[name])
+
+
+def _check_automatic_name(name: str) -> None:
+    group, _, key = name.partition("/")
+    form, example = AUTOMATIC_GROUPS[group]
+    if not form.fullmatch(key):
+        raise ValueError(f'can match no circuit; name one as in "{example}"')
 
 
 def heading(name: str, section: str = "breakers") -> str:
