@@ -73,7 +73,8 @@ class GuardedCall:
         """The call now waits for the server."""
         self._waiting_since = monotonic()
         self._is_waiting = True
-        self.permit.resume()
+        # A stream may be a subscription, on which a healthy server has nothing to say yet.
+        self.permit.resume(may_be_silent=self.streams)
         if self.idle_timeout is not None and self._stop_timer is None:
             self._set_timer(self.idle_timeout)
 
