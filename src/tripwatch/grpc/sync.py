@@ -11,8 +11,9 @@ from tripwatch.adapter import Breakers, recast
 from tripwatch.grpc.channels import ChannelOptions, channel_options, server_fields
 from tripwatch.grpc.errors import CircuitOpenRpcError, ConcurrencyLimitRpcError
 from tripwatch.grpc.inner_channel import InnerChannel
+from tripwatch.grpc.lazy_stream import LazyStream
 from tripwatch.grpc.router import Router, Rules
-from tripwatch.grpc.sync_calls import LazyStream, PendingCall, judge_finished
+from tripwatch.grpc.sync_calls import PendingCall, judge_finished
 from tripwatch.grpc.timers import start_timer
 from tripwatch.grpc.uploads import watch_requests
 
