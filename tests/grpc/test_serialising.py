@@ -46,5 +46,6 @@ async def test_a_rejection_keeps_its_class_and_text(
 async def test_our_timeout_keeps_its_class_and_text(form, open_channel, make_breaker, send):
     with pytest.raises(grpc.RpcError, match="no first message") as raised:
         await form.call(open_channel(make_breaker(timeout=0.01)), "hang")
+    assert raised.value.__context__ is None  # Dask pickles it too, and gRPC's call holds a lock.
     got = send(raised.value)
     assert (type(got), got.details()) == (type(raised.value), raised.value.details())

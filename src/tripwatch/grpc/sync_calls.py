@@ -52,9 +52,10 @@ class CallProxy:
             raise
         except BaseException as error:
             self._guarded.raised(error)
-            if isinstance(timeout := self._current(), TimeoutRpcError):
-                raise timeout from None
-            raise
+            if not isinstance(timeout := self._current(), TimeoutRpcError):
+                raise
+        # Raised in the handler, it would refer to gRPC's call, which cannot be pickled.
+        raise timeout
 
     next = __next__
 
