@@ -152,7 +152,7 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(load, table, line, words):
         ("[groups.a]\nmax_size = 0", "[groups.a] max_size=0 is too small"),
         ("[groups.a]\n[breakers.a]", "has the name of a group"),
         ('[groups.a]\ntimeout = 1\n[breakers."a/*"]\nslow_after = 2', "lower slow_after"),
-        pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("a = " + "[" * 100_000, "nested too deeply", id="deep"),
         pytest.param("#" * 5_000_000, "larger than 4 MiB", id="large"),
     ],
 )
