@@ -65,6 +65,30 @@ def test_status_says_which_since_when_why_how_many_and_the_trace(start, run):
     assert f"prices: trace {trace_id}" in table
 
 
+def test_a_throttled_circuit_shows_with_a_trace_that_no_sampler_drops(start, run, redis_server):
+    code = f"""
+        from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+        from tests.breaker.test_defaults import Traffic
+        from tripwatch.fleet import RedisStore
+
+        spans = InMemorySpanExporter()
+        setup_telemetry("shop", log_level="error", span_processors=[SimpleSpanProcessor(spans)])
+        traffic = Traffic(store=RedisStore({redis_server.url!r}, "default"))
+        traffic.overload(10)
+    """
+    worker = start(code, OTEL_TRACES_SAMPLER="always_off")
+    rejected, [trace_id] = worker.get(
+        "traffic.rejected, [each.context.trace_id for each in spans.get_finished_spans()]"
+    )
+    for options in [], ["--redis", redis_server.url]:
+        eventually(lambda: circuits(run, *options).get("db", {}).get("rejected") == rejected)  # noqa: B023
+        row = rows(run("status", *options))[1]
+        assert row[:3] == ["db", "throttled", "1 closed"]
+        assert re.fullmatch(r"throttling: .*ConnectionError; admits \d\d% of calls", row[6])
+        assert int(circuits(run, *options)["db"]["trace_id"], 16) == trace_id
+
+
 def test_a_watch_on_a_small_terminal_keeps_the_reason_in_view(start):
     worker = start("enable_control('shop'); many = [make(f'b{n}') for n in range(50)]")
     ours, theirs = pty.openpty()

@@ -11,7 +11,7 @@ from tripwatch.telemetry import names
 
 
 class KeepStateChanges(Sampler):
-    """Samples every change of a circuit's state, however few other spans are kept.
+    """Samples every state change, and each start and end of throttling.
 
     Args:
         sampler: Decides on all other spans.
@@ -30,7 +30,7 @@ class KeepStateChanges(Sampler):
         links: Sequence[Link] | None = None,
         trace_state: TraceState | None = None,
     ) -> SamplingResult:
-        if name.startswith(names.STATE_CHANGE_EVENT):
+        if name.startswith((names.STATE_CHANGE_EVENT, names.THROTTLE_EVENT)):
             parent = get_current_span(parent_context).get_span_context()
             return SamplingResult(Decision.RECORD_AND_SAMPLE, attributes, parent.trace_state)
         return self._sampler.should_sample(parent_context, trace_id, name, kind, attributes, links)
