@@ -25,7 +25,7 @@ def test_check_prints_effective_settings_as_a_file_that_means_the_same(tmp_path,
     assert main(["check", str(original)]) == 0
     printed.write_text(capsys.readouterr().out)
     payments, api, _ = tomllib.loads(printed.read_text())["breakers"].values()
-    assert (payments["timeout"], api["timeout"], api["probes"]) == ("5s", False, 2)
+    assert (payments["timeout"], api["timeout"], api["probes"]) == ("5s", False, "adaptive")
     before, after = (read(path, path.read_bytes(), {}) for path in (original, printed))
     for name, options in before.breakers.items():
         assert options.items() <= after.breakers[name].items()

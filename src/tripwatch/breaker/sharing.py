@@ -58,6 +58,12 @@ class SharedCircuit:
         return self._engine.settings.shadow
 
     @property
+    def has_incident(self) -> bool:
+        """False for a circuit that is simply closed. It is much cheaper than `peek`."""
+        with self._engine.lock:
+            return self._engine.incident() is not None
+
+    @property
     def forcing(self) -> object | None:
         """While the state is forced, a token that is new for each time it is forced."""
         phase = self._machine.phase

@@ -33,8 +33,9 @@ class HeartbeatDiff:
             if is_due and not circuit.is_shadow:
                 present[link.name] = has_calls
                 self._present[link.name] = now, has_calls
-        states: dict[str, str] = {}
-        for name, report in report_on((each, each.peek()) for _, each in members).items():
+        states = {link.name: HEALTHY.state for link, _ in members}
+        unusual = [each for _, each in members if each.has_incident or each.is_shadow]
+        for name, report in report_on((each, each.peek()) for each in unusual).items():
             states[name] = report.state
             if report is not HEALTHY:
                 # The state has its own field, and the wait would change at each heartbeat.
