@@ -59,6 +59,33 @@ def test_totals_outlast_a_moment_in_which_the_server_has_no_worker(start, shop, 
     assert Scrape(port).total("calls_total") == 7
 
 
+def test_a_worker_that_exits_finishes_the_scrape_in_hand(start, shop, port):
+    worker = start(f"{shop}; call(prices, 5)")
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        Scrape(port)  # It is accepted after the first, which is therefore in hand.
+        worker.process.stdin.close()
+        worker.process.stdin = None
+        eventually(lambda: not _is_open(port))
+        client.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert b"circuit_breaker_calls_total" in client.makefile("rb").read()
+    assert (worker.process.wait(60), worker.stderr) == (0, "")
+
+
+def test_children_that_end_at_once_cut_no_scrape_short(start, shop, port):
+    start(f"""
+        import threading
+
+        def fork_for_ever():
+            while True:
+                os.waitpid(os.fork() or time.sleep(0.03) or os._exit(0), 0)
+
+        {shop}
+        call(prices, 5)
+        threading.Thread(target=fork_for_ever).start()
+    """)
+    assert {Scrape(port).total("calls_total") for _ in range(20)} == {5}
+
+
 def test_a_stopped_worker_is_named_even_if_it_opened_the_port(start, shop, port):
     first, second = start(f"{shop}; call(prices, 5)"), start(shop)
     Scrape(port)

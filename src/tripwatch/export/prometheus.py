@@ -36,6 +36,8 @@ CPU_PER_BREAKER = 0.001
 """Roughly the seconds that the SDK and the client library take to collect one breaker."""
 LONGEST_SAVE = 7.0
 """By default Prometheus gives up on a scrape after 10 s."""
+CHILD_DELAY = 1.5
+"""A forked child takes no scrape for this long, since many end at once, and with no exit hook."""
 BIND_ATTEMPTS = 5
 
 
@@ -86,10 +88,15 @@ class SharedPort:
         self._name = quote(f"{host}-{port}", safe="")
         self._listener: socket.socket | None = None
         self._slot: slots.Slot | None = None
+        self._clients: set[socket.socket] = set()
+        self._accepts_from, self._is_exiting = 0.0, False
         self._cpu = 0.0
         """The seconds of CPU that the last save took."""
         self._lock = threading.Lock()
-        agent.handlers[f"share {self._name}"] = lambda: self._listener or {}
+        agent.handlers[f"share {self._name}"] = self._share
+
+    def _share(self) -> socket.socket | sockets.Message:
+        return {} if self._is_exiting or self._listener is None else self._listener
 
     @property
     def _folder(self) -> Path:
@@ -134,7 +141,8 @@ class SharedPort:
         del self._agent.handlers[f"time {self._name}"], self._agent.handlers[f"save {self._name}"]
         if self._slot is not None:
             self._slot.close()
-        self._slot, self._lock = None, threading.Lock()
+        self._slot, self._lock, self._clients = None, threading.Lock(), set()
+        self._accepts_from = time.monotonic() + CHILD_DELAY
 
     def _start_threads(self) -> None:
         self._saved_calls = -1
@@ -144,12 +152,25 @@ class SharedPort:
         self._agent.keep_doing(self._save_when_due)
 
     def _answer_one(self) -> None:
-        if self._listener is None or self._has_lost_its_workers():
+        if self._is_exiting or time.monotonic() < self._accepts_from:
+            time.sleep(0.1)
+        elif self._listener is None or self._has_lost_its_workers():
             time.sleep(1.0)
             if self._listener is None:
                 self.open()
         else:
-            sockets.accept_one(self._listener, lambda client: _Scrape(client, self._scrape))
+            try:
+                sockets.accept_one(self._listener, self._answer)
+            except (OSError, ValueError):
+                if not self._is_exiting:
+                    raise
+
+    def _answer(self, client: socket.socket) -> None:
+        self._clients.add(client)
+        try:
+            _Scrape(client, self._scrape)
+        finally:
+            self._clients.discard(client)
 
     def _save_when_due(self) -> None:
         """A worker that is killed loses only the calls since its last save."""
@@ -194,12 +215,17 @@ class SharedPort:
         return slots.render(folder, has_answered)
 
     def _stop(self) -> None:
+        """Take no more scrapes, finish those in hand, and save for the last time."""
+        self._is_exiting = True
+        if self._listener is not None:
+            self._listener.close()
+        deadline = time.monotonic() + 2 * sockets.TIMEOUT
+        time.sleep(0.01)  # A scrape that was just accepted is not in the set yet.
+        while self._clients and time.monotonic() < deadline:
+            time.sleep(0.01)
         with suppress(Exception):
             self._save()
         self._agent.stop()
-        # This process can no longer hand the port to a new worker, so it must let go of it.
-        if self._listener is not None:
-            self._listener.close()
 
 
 class _Scrape(BaseHTTPRequestHandler):
