@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-BENCHMARKS := overhead grpc_overhead protection surfaces scaling http_overhead fallbacks queues \
-	grpc_recovery fleet dashboard
+BENCHMARKS := overhead grpc_overhead http_overhead auto_overhead protection surfaces scaling errors \
+	fallbacks queues llm_failover grpc_recovery fleet control dashboard
+PROOFS := explore mutants soak workers kill_queues
 
-.PHONY: demo test test-dashboard lint bench explore mutants soak dashboard protos pictures
+.PHONY: demo test test-dashboard lint bench dashboard protos pictures $(PROOFS)
 
 demo: $(VENV)/.installed
 	@$(BIN)/tripwatch demo
@@ -26,7 +27,7 @@ lint: $(VENV)/.dev-installed
 bench: $(VENV)/.dev-installed grafana/node_modules
 	@for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
-explore mutants soak: $(VENV)/.dev-installed
+$(PROOFS): $(VENV)/.dev-installed
 	$(BIN)/python -m proofs.$@
 
 dashboard: $(VENV)/.dev-installed
