@@ -230,6 +230,14 @@ def test_every_form_of_sync_grpc_call(rpc, options):
     eventually(lambda: counted(rpc) == {"success": 8, "failure": 8})
 
 
+def test_a_call_from_a_futures_callback_is_guarded(rpc):
+    tripwatch.instrument()
+    with grpc.insecure_channel(rpc.target) as channel:
+        first = channel.unary_unary(METHOD).future(b"succeed")
+        first.add_done_callback(lambda _: channel.unary_unary(METHOD)(b"succeed"))
+        eventually(lambda: counted(rpc) == {"success": 2})
+
+
 def test_each_grpc_service_has_its_circuit_and_health_checks_have_none(rpc):
     tripwatch.instrument()
     with grpc.insecure_channel(f"dns:///{rpc.target}") as channel:

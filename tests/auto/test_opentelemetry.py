@@ -9,8 +9,10 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind
 
 import tripwatch
+import tripwatch.grpc
 from tests.auto.clients import counted
-from tests.support import eventually
+from tests.support import counts, eventually
+from tripwatch import CircuitBreaker
 
 INSTRUMENTORS = {
     "httpx": "httpx.HTTPXClientInstrumentor",
@@ -67,3 +69,12 @@ def test_either_order(kind, server, call, theirs, signals, added_first, removed_
     remove.popitem()[1]()
     call()
     assert (len(signals.spans), len(client_spans())) == expected
+
+
+@pytest.mark.parametrize("kind", ["grpc"])
+def test_a_stream_that_their_interceptor_starts_late_is_left_to_its_own_breaker(rpc, theirs):
+    theirs.instrument()
+    tripwatch.instrument()
+    with tripwatch.grpc.insecure_channel(rpc.target, own := CircuitBreaker("own")) as channel:
+        assert list(channel.unary_stream("/test.Shop/unary_stream")(b"succeed"))
+    assert counts(own) == {"success": 1} and not counted(rpc)

@@ -34,7 +34,7 @@ _IS_EXEMPT: dict[str, bool | None] = {
     "tripwatch.http.httpx_exchange": False,
     "tripwatch.http.urllib3_hooks": False,
     "tripwatch.grpc.sync": True,
-    "tripwatch.grpc.sync_calls": True,
+    "tripwatch.grpc.lazy_stream": True,
     "tripwatch.grpc.aio": True,
 }
 
