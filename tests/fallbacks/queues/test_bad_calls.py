@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import boom, counts, eventually, fail
 from tripwatch import CircuitBreaker, ConsecutiveFailures, fallback
-from tripwatch.fallbacks import Defer, Receipt, Replayed
+from tripwatch.fallbacks import Defer, Depth, Receipt, Replayed
 
 RULES = {"default": {}, "classic": {"trip": ConsecutiveFailures(3), "open_for": 30, "probes": 1}}
 EACH_ONCE = [
@@ -140,7 +140,7 @@ def test_replays_in_new_processes_get_past_many_bad_calls(make_queue, wall):
 
 
 @on_sqlite
-def test_a_rate_limit_sets_nothing_aside(queue, wall, rule):
+def test_a_rate_limit_is_used_well_and_sets_nothing_aside(queue, wall, rule):
     breaker, used = CircuitBreaker("quota", clock=wall, **rule), Counter()
 
     @fallback(Defer(queue))
@@ -152,9 +152,10 @@ def test_a_rate_limit_sets_nothing_aside(queue, wall, rule):
             boom()
 
     breaker.force_open(), [send() for _ in range(200)], breaker.reset()
-    for _ in range(200):
+    for _ in range(45):
         queue.replay(rate=None), wall.advance(1)
     assert (queue.depth().waiting, queue.depth().set_aside) == (0, 0)
+    assert used.total() < 2 * 200
 
 
 @on_sqlite
@@ -237,3 +238,29 @@ def test_a_call_for_one_dead_host_neither_blocks_the_rest_nor_is_blamed(queue, m
     assert (sent, queue.depth().set_aside) == (["live"] * 50, 0)
     hosts["dead"].reset(), wall.advance(60)
     assert queue.replay() == Replayed(done=1)
+
+
+@on_sqlite
+def test_calls_that_a_closed_circuit_throttles_are_deferred_and_run_once(queue, wall):
+    breaker, used, sent = CircuitBreaker("quota", clock=wall), Counter(), []
+
+    @fallback(Defer(queue))
+    @breaker
+    def send(number):
+        used[int(wall())] += 1
+        if used[int(wall())] > 10:
+            boom()
+        sent.append(number)
+
+    throttled = []
+    for number in range(450):
+        wall.advance(1 / 30)
+        with suppress(ConnectionError):
+            if send(number) and breaker.state == "closed":
+                throttled.append(number)
+        if number % 30 == 0:
+            queue.replay(rate=None)
+    for _ in range(60):
+        wall.advance(1), queue.replay(rate=None)
+    assert throttled and set(throttled) <= set(sent)
+    assert (len(sent), queue.depth()) == (len(set(sent)), Depth(0, 0, 0))

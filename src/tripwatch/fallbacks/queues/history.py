@@ -9,6 +9,8 @@ from tripwatch.fallbacks.queues.record import DeferredCall
 TRIES_IN_PLACE = 3
 # After this many failures in a row, each replay gives up on the function at its first failure.
 LONGEST_STREAK = 32
+# It gives up sooner once a failed call has succeeded: that looks like a rate limit, not bad calls.
+SHORT_STREAK = 3
 MAX_DOUBLINGS = 6
 LONGEST_RETRY_AFTER = 600.0
 
@@ -23,7 +25,8 @@ class History:
         self.paused_until = -math.inf
         """The end of the wait that the dependency last asked for, as with `Retry-After`."""
         self._successes, self._was_closed = function.count_successes(), True
-        self._checked_at, self._succeeded_after = now, -math.inf
+        self._checked_at = self._failing_since = now
+        self._succeeded_after = -math.inf
 
     def check(self, now: float) -> None:
         """Take note of the calls that have succeeded since the last check."""
@@ -36,6 +39,7 @@ class History:
 
     def failed(self, now: float, retry_after: float) -> None:
         """Successes meanwhile are not noted: they may be parts of the call that failed."""
+        self._failing_since = self._failing_since if self.streak else now
         self.streak += 1
         self.paused_until = now + min(retry_after, LONGEST_RETRY_AFTER)
         self._successes, self._checked_at = self.function.count_successes(), now
@@ -57,7 +61,8 @@ class History:
         return self._retry_wait * 2.0 ** min(failures - 1, MAX_DOUBLINGS) if failures else 0.0
 
     def is_too_soon(self, call: DeferredCall, now: float) -> bool:
-        """Whether to leave a failed call alone for now. Each failure in a row slows the pace."""
+        """Whether to leave a failed call alone for now. The pause grows with the outage."""
         failed_at = call.not_before - self.rest(call.failures)
-        pause = min(self.streak, 2**MAX_DOUBLINGS) * self._retry_wait / 10
-        return call.not_before > 0 and now - failed_at < pause
+        shortest = self._retry_wait / 10
+        pause = max((failed_at - self._failing_since) / 4, shortest)
+        return call.not_before > 0 and now - failed_at < min(pause, shortest * 2**MAX_DOUBLINGS)

@@ -25,7 +25,7 @@ from tripwatch.fallbacks import names
 from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.names import SET_ASIDE, WAITING
 from tripwatch.fallbacks.queues.executor import Executor
-from tripwatch.fallbacks.queues.history import LONGEST_STREAK, TRIES_IN_PLACE, History
+from tripwatch.fallbacks.queues.history import LONGEST_STREAK, SHORT_STREAK, TRIES_IN_PLACE, History
 from tripwatch.fallbacks.queues.options import Options
 from tripwatch.fallbacks.queues.pacer import Pacer
 from tripwatch.fallbacks.queues.record import DeferredCall
@@ -96,6 +96,7 @@ class _Replay:
         self._blocked: set[str] = set()
         """Functions whose calls must all wait for the next replay."""
         self._failed_functions: set[str] = set()
+        self._recovered_functions: set[str] = set()
         self._failed_ids: set[str] = set()
         self._outcomes: Counter[str] = Counter()
 
@@ -199,6 +200,8 @@ class _Replay:
     ) -> None:
         if is_good:
             self._replayer.finished.append(call.id)
+            if call.not_before:
+                self._recovered_functions.add(call.function)
             self._report(call, fields, DONE)
             await self._io(self._cursor.remove)
         elif attempt.was_rejected:
@@ -230,7 +233,8 @@ class _Replay:
         if met_open_circuit and fails_alone:
             # Something that only this call needs is down, so it makes way without being blamed.
             return replace(call, not_before=now + history.rest(failures + 1))
-        if met_open_circuit or not is_closed or history.streak >= LONGEST_STREAK:
+        limit = SHORT_STREAK if call.function in self._recovered_functions else LONGEST_STREAK
+        if met_open_circuit or not is_closed or history.streak >= limit:
             self._blocked.add(call.function)
         if fails_alone:  # Its first failure counts too, now that it is known to be no outage.
             failures = max(failures + 1, 2)
