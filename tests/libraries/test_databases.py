@@ -184,6 +184,14 @@ def test_sqlalchemys_own_healthy_noes(engine):
         assert judged(session.flush) == ANSWERED
 
 
+def test_a_statement_that_sqlalchemy_cannot_send_is_the_clients_own_fault(engine):
+    status = sqlalchemy.Enum("paid", "sent", native_enum=False, validate_strings=True)
+    bad_value = sqlalchemy.select(sqlalchemy.literal("what a customer typed", status))
+    with engine.connect() as connection:
+        for statement in (bad_value, sqlalchemy.text("SELECT :missing"), "SELECT 1"):
+            assert judged(connection.execute, statement)[0] == "ignored"
+
+
 def test_a_full_pool_is_the_clients_own_fault(engine):
     with engine.connect():
         assert judged(engine.connect) == ("ignored", "sqlalchemy.exc.TimeoutError", 0)

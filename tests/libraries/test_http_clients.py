@@ -6,7 +6,9 @@ guards its transport.
 
 import asyncio
 import json
+import struct
 import urllib.request
+import zlib
 from contextlib import closing
 from functools import cache, partial
 
@@ -18,6 +20,7 @@ import httpx2
 import openai
 import pytest
 import requests
+import urllib3
 from azure.core import PipelineClient
 from azure.core.pipeline.transport import RequestsTransport
 from azure.core.rest import HttpRequest
@@ -28,6 +31,7 @@ from google.api_core.retry import Retry
 import tripwatch.http.botocore
 from tests.http.server import Handler, Server
 from tests.libraries.support import ANSWERED, REJECTION, judged
+from tests.support import counts
 from tripwatch.http.aiohttp import BreakerMiddleware
 from tripwatch.http.httpx import guard_client
 from tripwatch.http.requests import BreakerAdapter
@@ -258,6 +262,83 @@ def test_an_error_inside_a_stream_is_a_failure_despite_its_200(server):
             "openai.APIError",
             0,
         )
+
+
+def test_a_bad_prompt_inside_a_stream_is_an_answer(server):
+    error = json.dumps({"type": "error", "error": {"type": "invalid_request_error"}}).encode()
+    server.replies(200, b"event: error\ndata: %b\n\n" % error)
+    with (
+        llm_client(anthropic.Anthropic, server.url) as claude,
+        llm_client(openai.OpenAI, server.url) as gpt,
+    ):
+        assert judged(list, claude.messages.create(**CHAT, stream=True)) == ANSWERED
+        assert judged(list, gpt.chat.completions.create(**CHAT, stream=True)) == ANSWERED
+        server.replies(503, error)
+        assert judged(lambda: claude.messages.create(**CHAT)) == ("failure", "503", 0)
+
+
+def aws_error_event(code):
+    """One message of AWS's binary event stream."""
+    headers = b"".join(
+        struct.pack(f"!B{len(name)}sBH", len(name), name, 7, len(value)) + value
+        for name, value in {b":message-type": b"exception", b":exception-type": code}.items()
+    )
+    message = struct.pack("!II", len(headers) + 18, len(headers))
+    message += struct.pack("!I", zlib.crc32(message)) + headers + b"{}"
+    return message + struct.pack("!I", zlib.crc32(message))
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome"), [(b"validationException", "success"), (b"throttlingException", "failure")]
+)
+def test_an_error_inside_a_bedrock_stream(server, code, outcome):
+    server.replies(200, aws_error_event(code))
+    with aws_client("bedrock-runtime", server.url) as client:
+        stream = client.invoke_model_with_response_stream(modelId="model", body=b"{}")["body"]
+        assert judged(list, stream)[0] == outcome
+
+
+@pytest.mark.parametrize(
+    ("waiter", "status", "outcome"),
+    [
+        ("object_exists", 404, "success"),
+        ("object_not_exists", 200, "success"),
+        ("object_exists", 503, "failure"),
+    ],
+)
+def test_a_waiter_that_gives_up_is_judged_by_its_last_answer(server, waiter, status, outcome):
+    server.replies(status, b"")
+    with aws_client("s3", server.url) as client:
+        wait = partial(client.get_waiter(waiter).wait, WaiterConfig={"MaxAttempts": 1})
+        assert judged(partial(wait, Bucket="bucket", Key="key"))[0] == outcome
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+@pytest.mark.parametrize(("status", "verdict"), [(409, ANSWERED), (503, ("failure", "503", 0))])
+def test_used_up_retries_are_judged_by_their_status(
+    server, make_breaker, is_guarded, status, verdict
+):
+    server.replies(status)
+    breaker, retries = make_breaker("inner"), urllib3.Retry(1, status_forcelist=[status])
+    adapter = partial(BreakerAdapter, breaker) if is_guarded else requests.adapters.HTTPAdapter
+    with requests.Session() as session:
+        session.mount("http://", adapter(max_retries=retries))
+        assert judged(session.get, server.url) == verdict
+    assert counts(breaker) == ({verdict[0]: 1} if is_guarded else {})
+
+
+def test_a_bad_header_is_the_fault_of_whoever_wrote_it(server):
+    assert judged(partial(requests.get, headers={"X-Name": "a\nb"}), server.url)[0] == "ignored"
+    server.does(lambda handler: handler.head(200, {"Content-Length": "1, 2"}))
+    assert judged(requests.get, server.url)[0] == "failure"
+
+
+def test_urllib3s_full_pool_is_the_clients_own_fault(server):
+    server.does(Handler.begin_body, Handler.hang)
+    with urllib3.HTTPConnectionPool("127.0.0.1", server.port, block=True) as pool:
+        get = partial(pool.request, "GET", "/", preload_content=False, pool_timeout=0.001)
+        with closing(get()):
+            assert judged(get)[0] == "ignored"
 
 
 @pytest.mark.parametrize("reason", ["length", "content_filter"])

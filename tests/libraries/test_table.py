@@ -17,6 +17,7 @@ MODULES = {
     "redis": ["redis.exceptions"],
     "requests": ["requests.exceptions"],
     "sqlalchemy": ["sqlalchemy.exc", "sqlalchemy.orm.exc"],
+    "urllib3": ["urllib3.exceptions"],
     "werkzeug": ["werkzeug.exceptions"],
 }
 

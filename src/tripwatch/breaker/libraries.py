@@ -65,11 +65,41 @@ def _aiohttp(error: Any) -> Verdict | None:
     return FAILED if type(error.__cause__).__module__ == "aiohttp.http_exceptions" else None
 
 
-def _aws(error: Any) -> Verdict | None:
-    code = error.response.get("Error", {}).get("Code")
-    head = error.response.get("ResponseMetadata", {})
+def _requests(error: Any) -> Verdict | None:
+    # It holds urllib3's error, which says more.
+    return read(error.args[0]) if error.args and isinstance(error.args[0], Exception) else None
+
+
+def _urllib3_retries(error: Any) -> Verdict | None:
+    # Only its text has the status that used up the retries: "too many 404 error responses".
+    return _http_verdict(int(error.args[0].split()[2]), None)
+
+
+def _aws(response: Any) -> Verdict | None:
+    code = response.get("Error", {}).get("Code")
+    head = response.get("ResponseMetadata", {})
     throttle = code if is_aws_throttle(code) else None
     return _http_verdict(head.get("HTTPStatusCode"), head.get("HTTPHeaders"), throttle)
+
+
+def _aws_stream(error: Any) -> Verdict | None:
+    # An error inside a stream has no status. This one is Bedrock's for a bad prompt.
+    return ANSWERED if error.response["Error"]["Code"] == "validationException" else None
+
+
+# An error inside a stream comes under the status 200. These types stand for a 4xx other than 429.
+_LLM_ANSWERS = (
+    "invalid_request_error",
+    "authentication_error",
+    "billing_error",
+    "permission_error",
+    "not_found_error",
+    "conflict_error",
+)
+
+
+def _llm(error: Any) -> Verdict | None:
+    return _http(error) or (ANSWERED if error.type in _LLM_ANSWERS else None)
 
 
 # Some Google APIs, such as BigQuery, throttle with a 403 and one of these reasons.
@@ -123,6 +153,13 @@ def _sqlite(error: Any) -> Verdict:
     return ANSWERED if error.sqlite_errorname == "SQLITE_ERROR" else FAILED
 
 
+def _sqlalchemy_statement(error: Any) -> Verdict | None:
+    # Its subclasses wrap a driver's error. The class itself means that nothing was sent: a value
+    # could not be converted, unless it was the connection that could not be made again.
+    is_unsent = type(error).__name__ == "StatementError" and not isinstance(error.orig, OSError)
+    return (read(error.orig) or CLIENT_FAULT) if is_unsent else None
+
+
 def _redis(error: Any) -> Verdict:
     reply = error.args[0].rpartition(" of pipeline caused error: ")[2]
     # These have no class of their own: a script that blocks the server, a disk that it cannot
@@ -156,8 +193,15 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
     "httpx": _HTTPX,
     "httpx2": _HTTPX,
     "requests": {
+        "ConnectionError RetryError InvalidHeader": _requests,
         "ConnectionError Timeout": FAILED,
-        "MissingSchema InvalidSchema InvalidURL": CLIENT_FAULT,
+        "MissingSchema InvalidSchema InvalidURL InvalidHeader": CLIENT_FAULT,
+    },
+    "urllib3": {
+        "MaxRetryError": lambda error: read(error.reason),
+        "ResponseError": _urllib3_retries,
+        "EmptyPoolError ClosedPoolError LocationValueError UnrewindableBodyError": CLIENT_FAULT,
+        "HTTPError": FAILED,
     },
     "aiohttp": {
         "ClientResponseError": _aiohttp,
@@ -166,14 +210,20 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
     },
     # Cloud and LLM SDKs
     "botocore": {
-        "ClientError": _aws,
+        "ClientError": lambda error: _aws(error.response),
+        "EventStreamError": _aws_stream,
+        "WaiterError": lambda error: _aws(error.last_response) or ANSWERED,
         "ConnectionError HTTPClientError": FAILED,
         "ParamValidationError": CLIENT_FAULT,
     },
     "boto3": {"S3UploadFailedError": Wraps("__context__")},
     "google": {"GoogleAPICallError": _google},
     "azure": {"AzureError": Wraps("inner_exception")},
-    "openai": {"LengthFinishReasonError ContentFilterFinishReasonError": ANSWERED},
+    "openai": {
+        "APIError": _llm,
+        "LengthFinishReasonError ContentFilterFinishReasonError": ANSWERED,
+    },
+    "anthropic": {"APIStatusError": _llm},
     # Databases. "DB-API" stands for any package whose errors descend from a `DatabaseError`.
     "DB-API": {"IntegrityError DataError ProgrammingError NotSupportedError": ANSWERED},
     "psycopg": {"Error": lambda error: _postgresql(error.sqlstate)},
@@ -183,6 +233,8 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
     "sqlite3": {"OperationalError": _sqlite},
     "sqlalchemy": {
         "NoResultFound MultipleResultsFound StaleDataError ObjectDeletedError": ANSWERED,
+        "StatementError": _sqlalchemy_statement,
+        "InvalidRequestError ArgumentError CompileError": CLIENT_FAULT,
         "TimeoutError": CLIENT_FAULT,  # The wait for a pooled connection ran out.
     },
     "redis": {
