@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import interlock
 import pybreaker
+import structlog
 from interlock.integrations.otel import OTelEventListener
 from opentelemetry import trace
 
@@ -83,7 +84,13 @@ def rows():
         "defaults, no SDK",
         repeat(CircuitBreaker("defaults")(work)),
         {"interlock-cb": repeat(interlock.CircuitBreaker(name="peer")(work))},
-        (0.42, 0.2),
+        (0.4, 0.2),
+    )
+    yield (
+        "slow_after, no SDK",
+        repeat(CircuitBreaker("slow", slow_after=2)(work)),
+        {"interlock-cb": repeat(interlock.CircuitBreaker(name="peer")(work))},
+        (0.5, 0.25),
     )
     meters, _ = sdk.meter_provider()
     listener = OTelEventListener(meters.get_meter("peer"))
@@ -92,12 +99,12 @@ def rows():
         "metrics SDK only",
         repeat(CircuitBreaker("metrics", telemetry=Telemetry(meter_provider=meters))(work)),
         {"interlock-cb with its listener": repeat(peer(work))},
-        (0.75, 0.5),
+        (0.7, 0.55),
     )
     telemetry = sdk.all_signals()
     for label, sampled, targets in (
-        ("all signals, parent not sampled", False, (0.45, 0.2)),
-        ("all signals, sampled", True, (0.8, 0.5)),
+        ("all signals, parent not sampled", False, (0.35, 0.28)),
+        ("all signals, sampled", True, (0.78, 0.68)),
     ):
         yield (
             label,
@@ -120,6 +127,10 @@ def rows():
 
 def main():
     logging.disable(logging.WARNING)
+    structlog.configure(
+        logger_factory=structlog.ReturnLoggerFactory(),
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+    )
     table = []
     for label, ours, peers, targets in rows():
         costs = cpu_times({"ours": ours, **peers}, times=2_000, rounds=31)
