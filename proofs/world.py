@@ -11,12 +11,20 @@ from typing import Any, NamedTuple, cast
 from proofs.scripted import EVIDENCE, OVERLOAD, ScriptedAdaptive, ScriptedSilence, ScriptedThrottle
 from tripwatch.core import machine
 from tripwatch.core.backoff import Backoff
-from tripwatch.core.machine import HUNG_PROBE_INTERVAL, RemoteOrigin
-from tripwatch.core.phases import CallRecord, Closed, Forced, HalfOpen, Open, Transition
+from tripwatch.core.phases import (
+    CallRecord,
+    Closed,
+    Forced,
+    HalfOpen,
+    Open,
+    RemoteOrigin,
+    Transition,
+)
 from tripwatch.core.policy import Policy
+from tripwatch.core.probing import LONGEST_HUNG_INTERVAL
 from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, Mode, State
 
-TICK = HUNG_PROBE_INTERVAL
+TICK = LONGEST_HUNG_INTERVAL
 """Time moves in these. No policy may tell a call aged two ticks from an older one."""
 TICKS_TO_RECOVER = 12
 
@@ -153,6 +161,8 @@ class World:
             if caller.on_trial and self.now - caller.ticket.started >= self._stream_trial():
                 caller.on_trial, self.passed = False, self.passed + 1
         self.machine.advance(self.now)
+        overdue = any(self.machine.is_slow(call, self.now) for call in self.machine.watched)
+        require(not overdue, "an overdue call is counted at the next use")
 
     def _stream_trial(self) -> float:
         phase = self.machine.phase
@@ -164,13 +174,14 @@ class World:
         ticket = CallRecord()
         ticket.started, ticket.phase, ticket.first_item_after = self.now, None, None
         ticket.waiting_since = self.now
-        unwatched = self.machine.unwatched
+        unwatched = self.now < self.machine.next_due and self.machine.unwatched
         before = unwatched and self._circuit()
         self.look()
         admitted = self.machine.admit(ticket, self.now) is None
         # No success is ever timed here, so under `Adaptive` no admission would be skipped.
         if unwatched and not isinstance(self.machine.policy.trip, ScriptedAdaptive):
-            idle = ticket.phase is unwatched and not self.machine.watched
+            has_slow_after = self.machine.policy.slow_after is not None
+            idle = ticket.phase is unwatched and (ticket in self.machine.watched) == has_slow_after
             require(idle and before == self._circuit(), "a skipped admission does nothing")
         if not admitted:
             return False
@@ -188,7 +199,7 @@ class World:
         holding = sum(counts and age < policy.probe_timeout for age, counts in ages)
         holding += sum(caller.on_trial for caller in self.callers)
         require(self.passed + holding < policy.probes_to_pass, "probes stay within their limit")
-        if len(ages) >= policy.probes_at_once * (1 if policy.open_for is None else 2):
+        if len(ages) >= policy.probes_to_pass * (1 if policy.probes_take_turns else 2):
             require(min(ages)[0] > 0, "hung probes do not pile up")
 
     def succeed(self, index: int) -> None:
@@ -354,9 +365,13 @@ class World:
                 throttle = phase.throttling and (phase.throttling.throttle.is_over(now),)
                 own = phase.counter.pressure(now), ramp, throttle, closed_for if relapse else None
             case Open():
-                own = math.ceil(max(0, phase.until + phase.standby - now) / TICK)
+                left = phase.until + phase.standby - now
+                own = (
+                    math.ceil(max(0, left) / TICK),
+                    policy.open_for is None and left % TICK == 0 <= left,
+                )
             case HalfOpen():
-                own = phase.passed
+                own = phase.passed, policy.open_for is None and phase.idle_for > 0
             case Forced():
                 own = phase.state, phase.until and max(0, phase.until - now)
         rounds = backoff and min(real.failed_rounds, 1)

@@ -3,6 +3,7 @@
 import heapq
 import math
 import random
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -13,10 +14,10 @@ from benchmarks.table import print_table
 
 
 class TokenBucket:
-    """A quota of a third of the load, of which up to a second's worth can be saved."""
+    """A quota of a share of the load, of which up to a second's worth can be saved."""
 
-    def __init__(self, rate, latency):
-        self.refill, self.size = rate / 3, max(2, rate / 3)
+    def __init__(self, rate, latency, share=1 / 3):
+        self.refill, self.size = rate * share, max(2, rate * share)
         self.tokens, self.filled = self.size, 0.0
 
     def fill(self, now):
@@ -75,6 +76,7 @@ class Shedding:
 
 DEPENDENCIES = {
     "quota, token bucket": TokenBucket,
+    "quota of a tenth": partial(TokenBucket, share=0.1),
     "quota, fixed window": FixedWindow,
     "capacity, refuses": Workers,
     "capacity, times out": Shedding,

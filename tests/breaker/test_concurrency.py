@@ -151,3 +151,31 @@ def test_ctrl_c_while_waiting_for_the_lock_stays_ctrl_c_and_frees_the_place(
         permit.succeed()
     on_threads(1, lambda: breaker.call(int))
     assert (breaker.state, breaker.snapshot().active) == ("closed", 0)
+
+
+@pytest.mark.parametrize("options", ["", "trip=tripwatch.NetFailures(10**6)"])
+def test_an_alarm_that_raises_anywhere_loses_no_slot_for_good(options):
+    run_python(f"""
+        import gc, random, signal, tripwatch
+
+        class Alarm(BaseException):
+            pass
+
+        def ring(*_):
+            raise Alarm
+
+        signal.signal(signal.SIGALRM, ring)
+        breaker = tripwatch.CircuitBreaker("db", max_concurrent=10, ignore=Alarm, {options})
+        guarded, rng = breaker(lambda: None), random.Random(0)
+        for _ in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-4))
+                for _ in range(100_000):
+                    guarded()
+            except Alarm:
+                pass
+        gc.collect()
+        guarded()
+        permits = [breaker.admit() for _ in range(10)]
+        assert breaker.snapshot().active == 10
+    """)

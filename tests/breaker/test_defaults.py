@@ -266,7 +266,7 @@ def test_an_overloaded_dependency_is_throttled_until_it_recovers(warm):
     assert warm.overload(30) >= 0.98 * 30 * 20
     snapshot = warm.breaker.snapshot()
     assert (snapshot.state, snapshot.cause) == ("closed", "ConnectionError")
-    assert snapshot.admitted_share == pytest.approx(2 / 3, abs=0.05)
+    assert snapshot.admitted_share == pytest.approx(0.7, abs=0.05)
     assert snapshot.rejected == warm.rejected > 500
     with pytest.raises(CircuitOpenError, match=r"is closed \(throttling: \d+ of \d+ calls failed"):
         for _ in range(5):

@@ -342,9 +342,19 @@ def test_after_an_outage_a_growing_share_is_admitted():
 # What lets a breaker skip work
 
 
-@pytest.mark.parametrize("options", [{"slow_after": 1}, {"trip": When(bool, reset_every=1)}])
-def test_admission_is_never_skipped_where_it_does_something(options):
-    rig = Rig(**options)
+def test_admission_is_not_skipped_once_a_call_may_be_overdue():
+    rig = Rig(slow_after=10)
+    rig.start()
+    rig.wait(4).start()
+    assert rig.machine.next_due == 1010
+    rig.wait(7).start()
+    assert rig.machine.next_due == 1014
+    rig.reconfigure(slow_after=1)
+    assert rig.machine.next_due == rig.now
+
+
+def test_admission_is_never_skipped_where_it_does_something():
+    rig = Rig(trip=When(bool, reset_every=1))
     rig.succeed()
     assert rig.machine.unwatched is None
     assert not rig.machine.at_rest

@@ -6,10 +6,11 @@ from typing import Self, TypeAlias
 
 from opentelemetry.context import Context, attach, detach, get_current
 
-from tripwatch._gc import collecting, postponed, run_outside_gc, run_postponed, skipped_in_gc
+from tripwatch._gc import collecting, is_finalising, postponed, run_outside_gc, run_postponed
 from tripwatch.breaker.classify import Verdict, judge_error
 from tripwatch.breaker.contention import wait_for
 from tripwatch.breaker.engine import Engine, replaying, running_probes
+from tripwatch.core.latency import SAMPLES
 from tripwatch.core.phases import NOT_WAITING, HalfOpen
 from tripwatch.core.silence import QUIET_AFTER
 from tripwatch.core.states import (
@@ -35,23 +36,27 @@ def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "
     call.engine = engine
     call.subject = subject
     call.outcome = call.span = call.context = call.attributes = call.first_item_after = None
-    call.phase = phase = engine.machine.unwatched
-    clock = engine.clock
+    machine, settings, clock = engine.machine, engine.settings, engine.clock
+    call.phase = phase = machine.unwatched
     if (
         phase is not None
-        and (now := clock()) - engine.latency.last_success < QUIET_AFTER
         and not on_worker
-        and not engine.settings.max_concurrent
+        and not settings.max_concurrent
+        and (now := clock()) < machine.next_due
+        and now - engine.latency.last_success < QUIET_AFTER
     ):
         call.state = CLOSED
         call.started = call.waiting_since = now
         call.number = phase.admitted = phase.admitted + 1
         engine.in_flight.add(call)
+        if settings.slow_after and not replaying.get():
+            machine.watched[call] = None
     elif rejection := engine.decide(call, on_worker):
         raise rejection.pop()  # A name for it would tie the error and this frame in a cycle.
     try:
-        if engine.reporter is not None:
-            engine.reporter.started(call)
+        reporter = engine.reporter
+        if reporter is not None and (reporter.traces.tracer or reporter.traces.may_exist()):
+            reporter.started(call)
         if engine.outbox.pending:
             # A slow listener must not make a probe look slow.
             call.pause()
@@ -96,18 +101,16 @@ class Call(TracedCall):
 
     def enter(self) -> Scope | None:
         """Make this the current call. Pass the result, unless it is None, to `leave`."""
-        if self.context is None and type(self.phase) is not HalfOpen:
+        is_probe = type(self.phase) is HalfOpen
+        if (self.context is None and not is_probe) or (collecting and is_finalising()):
             return None
-        return self._enter()
-
-    @skipped_in_gc
-    def _enter(self) -> Scope:
         probes = running_probes.get()
-        mark = running_probes.set((*probes, self) if type(self.phase) is HalfOpen else probes)
+        mark = running_probes.set((*probes, self) if is_probe else probes)
         return mark, None if self.context is None else attach(self.context)
 
-    @skipped_in_gc
     def leave(self, scope: Scope, resumable: bool = False) -> None:
+        if collecting and is_finalising():
+            return
         mark, token = scope
         try:
             running_probes.reset(mark)
@@ -218,17 +221,25 @@ class Call(TracedCall):
             if engine.shadow_admitted:
                 engine.shadow_admitted.discard(self)
             now = clock()
-            if engine.settings.slow_after and machine.is_slow(self, now):
-                was_left_early = outcome is IGNORED and self.first_item_after is not None
-                if outcome is SUCCESS or was_left_early:
-                    outcome, error_type = SLOW, None
+            if engine.settings.slow_after:
+                machine.watched.pop(self, None)
+                # No wait is longer than its call, which rules out nearly all calls cheaply.
+                if now - self.started > engine.settings.slow_after and machine.is_slow(self, now):
+                    was_left_early = outcome is IGNORED and self.first_item_after is not None
+                    if outcome is SUCCESS or was_left_early:
+                        outcome, error_type = SLOW, None
             self.outcome = outcome
             engine.totals.calls[outcome] += 1
             if outcome is SUCCESS:
                 if not machine.at_rest:
                     machine.succeeded(self, now)
-                if self.waiting_since is not NOT_WAITING:
-                    engine.latency.succeeded(now, now - self.waiting_since)
+                if (since := self.waiting_since) is not NOT_WAITING:
+                    latency = engine.latency
+                    if latency.samples < SAMPLES:
+                        latency.succeeded(now, now - since)
+                    else:  # The same, written out, saves a tenth of the cost of a call.
+                        latency.average += (now - since - latency.average) / SAMPLES
+                        latency.last_success = now
             else:
                 self._count_setback(outcome, now, error_type, retry_after)
         except BaseException:  # Ctrl-C must not leave a slot taken.

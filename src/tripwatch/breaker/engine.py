@@ -1,5 +1,6 @@
 """A state machine with its lock, clock, totals and signals. It decides which calls get in."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,8 @@ from tripwatch.breaker.workers import Workers
 from tripwatch.core import phases
 from tripwatch.core.backoff import jitter_source
 from tripwatch.core.machine import Machine
-from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase
-from tripwatch.core.states import HALF_OPEN, OPEN, REJECTED, Snapshot
+from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase, retry_after
+from tripwatch.core.states import CLOSED, HALF_OPEN, IGNORED, OPEN, REJECTED, Snapshot
 from tripwatch.core.totals import Totals
 from tripwatch.telemetry import names
 from tripwatch.telemetry.changes import StateChangeSpan, mode_field
@@ -101,15 +102,14 @@ class Engine:
             if error is None and not (state is HALF_OPEN and self._is_within_probe(phase)):
                 reason = machine.admit(call, now)
                 if reason is not None:
-                    wait = phases.retry_after(phase, now)
-                    error = CircuitOpenError(self.name, state, reason, wait)
+                    error = CircuitOpenError(self.name, state, reason, retry_after(phase, now))
                 elif replaying.get():
                     machine.unwatch(call)
             if error is None or settings.shadow:
                 self._let_in(call, on_worker, error)
                 return None
             self.totals.calls[REJECTED] += 1
-            incident = self.incident()
+            incident = self.outbox.last_incident if state is not CLOSED else self.incident()
         finally:
             lock.release()
         if self.reporter is not None:
@@ -141,11 +141,33 @@ class Engine:
 
     def _over_limit(self, on_worker: bool) -> ConcurrencyLimitError | None:
         limit = self.settings.max_concurrent
-        if limit and self.active() - len(self.shadow_admitted or ()) >= limit:
-            return ConcurrencyLimitError(self.name, limit)
+        if limit and self._slots_taken() >= limit:
+            # Under a high limit few rejections look, so that the cost of one does not grow.
+            if self.totals.calls[REJECTED] % (1 + limit // 32) == 0:
+                self._forget_lost_calls()
+            if self._slots_taken() >= limit:
+                return ConcurrencyLimitError(self.name, limit)
         if on_worker and self.workers and len(self.workers.busy) >= self._worker_limit():
             return ConcurrencyLimitError(self.name, self._worker_limit())
         return None
+
+    def _slots_taken(self) -> int:
+        return self.active() - len(self.shadow_admitted or ())
+
+    def _forget_lost_calls(self) -> None:
+        """Drop the calls that nothing refers to any more, which can never be settled.
+
+        An exception from a signal handler can land between any two lines, so no `try` can make
+        sure that an admitted call is settled. Weak references would double the cost of a call.
+        """
+        calls, only_in_a_set = [*self.in_flight], {TracedCall()}
+        calls += only_in_a_set
+        *counts, count_if_lost = map(sys.getrefcount, calls)
+        for call, count in zip(calls, counts, strict=False):
+            if count <= count_if_lost and call in self.in_flight:
+                self.in_flight.remove(call)
+                self.totals.calls[IGNORED] += 1
+                self.machine.released(call)
 
     def _worker_limit(self) -> int:
         return self.settings.max_concurrent or DEFAULT_WORKERS
@@ -176,7 +198,8 @@ class Engine:
 
     def snapshot(self) -> Snapshot:
         with self.up_to_date():
-            pass
+            if self.settings.max_concurrent:
+                self._forget_lost_calls()
         return self.peek()
 
     def peek(self) -> Snapshot:
@@ -188,7 +211,7 @@ class Engine:
                 phase.state,
                 self.machine.mode,
                 outage.reason if (outage := phases.outage_of(phase)) else None,
-                phases.retry_after(phase, now),
+                retry_after(phase, now),
                 self.totals.calls.copy(),
                 self.active(),
                 phases.pressure(phase, now),

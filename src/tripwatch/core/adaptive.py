@@ -2,114 +2,126 @@
 
 Failures usually come back sooner than successes, so in the order of their ending even a few
 errors look like an outage. Here each call has a number from its admission. A failure adds 1 to a
-score, and every other call up to the newest failure takes 1 off, until it fails too.
+score, and every other call up to the newest failure takes 1 off, until it fails too. When the
+score falls to 0, a new count begins.
 
 Half of the limit raises an alarm. The other half must come from calls that begin after the alarm,
 so one event that fails every call in flight opens nothing.
 """
 
 import math
+from typing import NamedTuple
 
 from tripwatch.core.counters import Evidence, Failure, Overload, RuleCounter, share_failed
 
 LIMIT = 8
+NOISE_PER_FAILURE = 2
+NOISE_KEPT_PER_CALL = 0.98
 MOST_NOISE = 56
-NOISE_PER_FAILURE, NOISE_KEPT_PER_CALL = 2, 0.98
 # After an alarm, failures get this many times their usual duration to arrive.
 PATIENCE = 4
 # With fewer failures than this for each success, the dependency still serves a useful share.
 FAILURES_PER_SUCCESS = 5
-# Serving calls for a moment between brief outages is how a quota looks when it is often renewed.
+# A relapse that takes no time at all shows no serving between the outages.
 RELAPSE_AFTER, RELAPSE_WITHIN = 0.05, 3.0
 BRIEF_OUTAGE = 1.0
+
+
+class Recovery(NamedTuple):
+    """How the last outage went. If the circuit soon fails again, this hints at why."""
+
+    at: float
+    failed_for: float
+    probes_did_well: bool
+    success_takes: float
+
+    def is_recent(self, now: float, failure_takes: float) -> bool:
+        within = RELAPSE_WITHIN + self.success_takes + PATIENCE * failure_takes
+        return RELAPSE_AFTER <= now - self.at <= within
+
+    @property
+    def was_brief(self) -> bool:
+        return self.failed_for < BRIEF_OUTAGE + self.success_takes
 
 
 class AdaptiveCounter(RuleCounter):
     __slots__ = (
         "alarm_at",
+        "counted_from",
         "failure_takes",
         "failures",
-        "first",
         "first_failure",
         "limit",
         "newest_failure",
         "noise",
-        "recent_successes",
-        "recovered_at",
-        "relapse_until",
+        "recovery",
         "score",
-        "successes",
-        "was_brief",
+        "successes_since_alarm",
+        "successes_since_failure",
     )
 
     def __init__(self) -> None:
+        self.recovery: Recovery | None = None
         self.noise = 0.0
         """About what percentage of recent calls failed. It raises the next count's limit."""
         self.failure_takes = 0.0
-        self.recovered_at = self.relapse_until = -math.inf
-        self.was_brief = False
-        self.first_failure = math.inf
-        self.first = self.newest_failure = self.recent_successes = 0
+        # These three are the numbers of calls.
+        self.counted_from, self.first_failure, self.newest_failure = 0, math.inf, 0
+        self.successes_since_failure = 0
         self._start_count()
 
-    def _start_count(self) -> None:
+    def _start_count(self, failures: int = 0) -> None:
         self.limit = LIMIT + min(int(self.noise), MOST_NOISE)
-        self.score = self.failures = self.successes = 0
+        self.score, self.failures, self.successes_since_alarm = 0, failures, 0
         self.alarm_at: float | None = None
 
-    def recovered(self, now: float, failed_for: float, success_takes: float) -> None:
-        self.recovered_at, self.relapse_until = now, now + RELAPSE_WITHIN + success_takes
-        self.was_brief = failed_for < BRIEF_OUTAGE + success_takes
-
     def is_at_rest(self) -> bool:
-        return self.alarm_at is None and self.recent_successes >= self.score
+        return self.alarm_at is None and self.successes_since_failure >= self.score
 
     def succeeded(self, now: float, number: int) -> None:
-        if number < self.first:
+        if number < self.counted_from:
             return
-        self.recent_successes += 1
+        self.successes_since_failure += 1
         if self.alarm_at is not None:
-            self.successes += 1
-            if self.successes >= self.failures and self._has_waited(now):
+            self.successes_since_alarm += 1
+            if self.successes_since_alarm >= self.failures and self._has_waited(now):
                 self._start_count()
 
     def ignored(self, number: int, newest: int) -> None:
         """Take back the success that this call was, or would be, taken for."""
         if number > self.newest_failure:
             self.newest_failure = min(self.newest_failure + 1, newest)
-        elif number >= self.first:
+        elif number >= self.counted_from:
             self.score = min(self.score + 1, self.failures)
 
     def failed(self, now: float, failure: Failure) -> Evidence | Overload | None:
         self.failure_takes += (failure.took - self.failure_takes) / 4
-        if failure.number < self.first:
+        if failure.number < self.counted_from:
             return None
-        self.first_failure = min(self.first_failure, failure.number)
         self._count(now, failure.number)
-        if self.alarm_at is None:
-            if 2 * self.score >= self.limit:
-                self.alarm_at, self.score = now, self.limit // 2
-                self.first, self.newest_failure = failure.newest + 1, failure.newest
-            return None
-        return self._verdict(now, failure.newest) if self.score >= self.limit else None
+        if self.alarm_at is not None:
+            return self._verdict(now, failure.newest) if self.score >= self.limit else None
+        if 2 * self.score >= self.limit:
+            self.alarm_at, self.score = now, self.limit // 2
+            self.counted_from, self.newest_failure = failure.newest + 1, failure.newest
+        return None
 
     def _count(self, now: float, number: int) -> None:
         if number > self.newest_failure:
-            self.score -= number - self.newest_failure - 1
-            self.noise *= NOISE_KEPT_PER_CALL ** (number - self.newest_failure - 1)
+            others = number - self.newest_failure - 1
+            self.score -= others
+            self.noise *= NOISE_KEPT_PER_CALL**others
             self.newest_failure = number
         else:
             self.score = min(self.score + 1, self.failures)  # It was taken for a success.
         if self.score <= 0 and self.alarm_at is None:
             # Until a call really succeeds, those that were taken for successes may be ignored.
-            failures = 0 if self.recent_successes else self.failures
-            self._start_count()
-            self.failures = failures
-        elif self.score <= 0 and self.successes and self._has_waited(now):
+            self._start_count(0 if self.successes_since_failure else self.failures)
+        elif self.score <= 0 and self.successes_since_alarm and self._has_waited(now):
             self._start_count()
         self.score, self.failures = self.score + 1, self.failures + 1
         self.noise = self.noise * NOISE_KEPT_PER_CALL + NOISE_PER_FAILURE
-        self.recent_successes = 0
+        self.first_failure, self.successes_since_failure = min(self.first_failure, number), 0
 
     def _has_waited(self, now: float) -> bool:
         """Whether the calls that began after the alarm have had the time to fail."""
@@ -121,19 +133,20 @@ class AdaptiveCounter(RuleCounter):
             # Calls in flight were taken for successes, but they may be about to fail too.
             if self.score < 2 * self.limit:
                 return None
-            successes = self.successes
+            successes = self.successes_since_alarm
         evidence = share_failed(failures, failures + successes)
-        if self.recovered_at + RELAPSE_AFTER <= now <= self.relapse_until:
-            if not self.was_brief:
-                return evidence
-            if self.first_failure > LIMIT / 2:
+        if (recovery := self.recovery) and recovery.is_recent(now, self.failure_takes):
+            # Under a quota, light traffic passes, or all calls do until the quota is used up.
+            if recovery.probes_did_well or (recovery.was_brief and self.first_failure > LIMIT / 2):
                 return Overload(evidence, admitted, admitted - failures, self.failure_takes)
+            if not recovery.was_brief:
+                return evidence
         if _serves_some(failures, successes):
             return Overload(evidence, failures + successes, successes, self.failure_takes)
         return evidence
 
     def pressure(self, now: float) -> float:
-        score = max(self.score, 1) - self.recent_successes if self.failures else 0
+        score = max(self.score, 1) - self.successes_since_failure if self.failures else 0
         return min(1.0, max(0, score) / self.limit)
 
 

@@ -19,14 +19,15 @@ Invariants:
 5. Each change replaces `phase` and is announced once, in order.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
-from tripwatch.core.adaptive import AdaptiveCounter
-from tripwatch.core.backoff import Backoff, paced_wait
+from tripwatch.core import probing
+from tripwatch.core.adaptive import AdaptiveCounter, Recovery
 from tripwatch.core.counters import Evidence, Failure, OnFault, Overload
-from tripwatch.core.latency import SHORTEST_SILENCE, LatencyAverage
+from tripwatch.core.latency import LatencyAverage
 from tripwatch.core.phases import (
     NOT_WAITING,
     CallRecord,
@@ -48,15 +49,6 @@ from tripwatch.core.silence import QUIET_AFTER, Silence
 from tripwatch.core.states import CLOSED, Mode, State, StateChange
 from tripwatch.core.throttle import Throttle
 
-LONGEST_EXTRA_WAIT = 60.0
-PACED_RELAPSE_WITHIN = 3.0
-# Probes may keep one caller in this many busy.
-CALLERS_PER_PROBE = 3
-# While probes hang, the next one waits this share of the time that they have covered. So recovery
-# is seen within half the outage's length, and an hour leaves fewer than 30 of them hanging.
-HUNG_PROBE_GROWTH = 0.45
-HUNG_PROBE_INTERVAL = 300.0
-
 
 class Machine:
     __slots__ = (
@@ -66,6 +58,7 @@ class Machine:
         "in_flight",
         "latency",
         "name",
+        "next_due",
         "on_fault",
         "phase",
         "policy",
@@ -75,9 +68,14 @@ class Machine:
 
     phase: Phase
     unwatched: Closed | None
-    """The phase, while `admit` would only number a call that begins soon after a success."""
+    """The phase, while `admit` would only number a call and, for `slow_after`, watch it.
+
+    That holds up to `next_due`, for a call that begins within `QUIET_AFTER` of a success.
+    """
+    next_due: float
+    """No call is overdue before this."""
     at_rest: bool
-    """Whether `succeeded` would change nothing."""
+    """Whether `succeeded` would only stop watching the call."""
 
     def __init__(
         self,
@@ -90,7 +88,7 @@ class Machine:
     ) -> None:
         self.name, self.policy = name, policy
         self.announce, self.on_fault, self.in_flight = announce, on_fault, in_flight
-        self.failed_rounds = 0
+        self.failed_rounds, self.next_due = 0, now
         self.latency = LatencyAverage()
         # Calls that may yet become overdue, oldest first.
         self.watched: OrderedDict[CallRecord, None] = OrderedDict()
@@ -99,12 +97,14 @@ class Machine:
     # What time does
 
     def advance(self, now: float, cause: CallRecord | None = None) -> None:
-        while self.watched and self.is_slow(oldest := next(iter(self.watched)), now):
-            self._count_against(oldest, now, None)
+        if now >= self.next_due:
+            self._count_overdue(now)
         phase = self.phase
         if type(phase) is Open:
             if now >= (due := phase.until + phase.standby):
-                self._move(HalfOpen(phase.outage, due), now, "the wait has passed", cause)
+                self._move(
+                    HalfOpen(phase.outage, due, now - due), now, "the wait has passed", cause
+                )
         elif type(phase) is Closed:
             if phase.ramp and phase.ramp.is_over(now):
                 phase.ramp = None
@@ -112,13 +112,9 @@ class Machine:
             if phase.throttling and phase.throttling.throttle.is_over(now):
                 self._end_throttling(now, "no call needs rejecting", cause)
             if phase.silence and (evidence := phase.silence.evidence(now)):
-                self._trip(
-                    phase,
-                    now,
-                    evidence[1],
-                    Outage(evidence[0], "unanswered", now, unanswered=phase),
-                    cause,
-                )
+                words, numbers = evidence
+                outage = Outage(words, "unanswered", now, numbers=numbers, unanswered=phase)
+                self._trip(phase, now, outage, cause)
         elif type(phase) is HalfOpen:
             for stream in list(phase.streams_on_trial):
                 if now - stream.started >= phase.outage.stream_trial:
@@ -127,6 +123,12 @@ class Machine:
             self.close(
                 now, "the forced state expired", cause, with_ramp_up=phase.state is State.OPEN
             )
+
+    def _count_overdue(self, now: float) -> None:
+        while (oldest := _first(self.watched)) and self.is_slow(oldest, now):
+            self._count_against(oldest, now, None)
+        since = min(oldest.waiting_since, now) if oldest else now
+        self.next_due = since + (self.policy.slow_after or math.inf)
 
     # Admission
 
@@ -141,7 +143,7 @@ class Machine:
                 return phase.throttling.outage.reason
             call.number = phase.admitted = phase.admitted + 1
             phase.counter.admitted(now)
-        elif type(phase) is HalfOpen and self._has_free_slot(phase, now):
+        elif type(phase) is HalfOpen and probing.has_free_slot(phase, self.policy, now):
             phase.probe_slots[call] = phase.outage.probes[call] = None
             phase.outage.probed += 1
             phase.last_call = now
@@ -154,22 +156,6 @@ class Machine:
         self._watch(call, now)
         return None
 
-    def _has_free_slot(self, phase: HalfOpen, now: float) -> bool:
-        policy, outage, slots = self.policy, phase.outage, phase.probe_slots
-        held_for, may_hang = policy.probe_timeout, 2 * policy.probes_at_once
-        if policy.open_for is None:
-            held_for, may_hang = min(held_for, self._hang_time(now)), policy.probes_at_once
-        while slots and now - (oldest := next(iter(slots))).started >= held_for:
-            del slots[oldest]
-        if phase.passed + len(slots) + len(phase.streams_on_trial) >= policy.probes_to_pass:
-            return False
-        if len(outage.probes) < may_hang:
-            return True
-        starts = [probe.started for probe in outage.probes]
-        covered = max(starts) - min(starts)
-        interval = max(SHORTEST_SILENCE, HUNG_PROBE_GROWTH * covered, outage.probe_interval)
-        return now - max(starts) >= min(interval, HUNG_PROBE_INTERVAL)
-
     # Calls that wait
 
     def _watch(self, call: CallRecord, now: float) -> None:
@@ -181,7 +167,9 @@ class Machine:
             and now - self.latency.last_success >= QUIET_AFTER
             and isinstance(phase.counter, AdaptiveCounter)
         ):
-            phase.silence = phase.silence or Silence(self._hang_time(now), int(phase.counter.noise))
+            if phase.silence is None:
+                hang_time = max(self.latency.hang_time(now), self.policy.slow_after or 0.0)
+                phase.silence = Silence(hang_time, int(phase.counter.noise))
             phase.silence.watch(call, now)
             self.at_rest = False
 
@@ -213,14 +201,11 @@ class Machine:
     def waited(self, call: CallRecord, now: float) -> float:
         if call.first_item_after is not None:
             return call.first_item_after
-        return max(0.0, now - call.waiting_since)
+        return now - call.waiting_since if now > call.waiting_since else 0.0
 
     def is_slow(self, call: CallRecord, now: float) -> bool:
         slow_after = self.policy.slow_after
         return slow_after is not None and self.waited(call, now) > slow_after
-
-    def _hang_time(self, now: float) -> float:
-        return max(self.latency.hang_time(now), self.policy.slow_after or 0.0)
 
     # Answers
 
@@ -268,13 +253,19 @@ class Machine:
     def _pass_probe(self, phase: HalfOpen, call: CallRecord, now: float) -> None:
         phase.streams_on_trial.pop(call, None)
         phase.passed += 1
+        phase.outage.passed += 1
         if phase is self.phase and phase.passed >= self.policy.probes_to_pass:
             self._recover(phase, now, call)
 
     def _recover(self, phase: HalfOpen, now: float, cause: CallRecord | None) -> None:
         closed, outage = self._fresh(now, with_ramp_up=True), phase.outage
         if isinstance(closed.counter, AdaptiveCounter):
-            closed.counter.recovered(now, outage.failed_until - outage.since, self.latency.average)
+            closed.counter.recovery = Recovery(
+                at=now,
+                failed_for=outage.failed_until - outage.since,
+                probes_did_well=outage.passed > outage.failed,
+                success_takes=self.latency.average,
+            )
         self._move(closed, now, f"{phase.passed} probe{'s' * (phase.passed > 1)} passed", cause)
 
     # Calls that count as neither
@@ -337,12 +328,12 @@ class Machine:
             if not verdict or phase is not self.phase:
                 return
             words, numbers = verdict.evidence if isinstance(verdict, Overload) else verdict
-            outage = Outage(f"{words}, last: {last}", phase.causes.leader, now)
+            outage = Outage(f"{words}, last: {last}", phase.causes.leader, now, numbers=numbers)
             if isinstance(verdict, Overload):
                 self._start_throttling(phase, now, verdict, outage, call)
             else:
                 outage.stream_trial = self._stream_trial(call, now)
-                self._trip(phase, now, numbers, outage, call, pushback)
+                self._trip(phase, now, outage, call, pushback)
 
     def _judge(
         self, phase: Closed, call: CallRecord, now: float, cause: str
@@ -357,54 +348,31 @@ class Machine:
         return phase.counter.failed(now, failure)
 
     def _trip(
-        self,
-        closed: Closed,
-        now: float,
-        numbers: dict[str, float],
-        outage: Outage,
-        cause: Cause,
-        pushback: float = 0.0,
+        self, closed: Closed, now: float, outage: Outage, cause: Cause, pushback: float = 0.0
     ) -> None:
         self._note_trip(closed, now)
         outage.callers = len(self.in_flight) + 1
-        opened = Open(outage, now + self._wait(outage, now, pushback))
-        self._move(opened, now, outage.reason, cause, numbers=numbers)
+        wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback, 0.0)
+        self._move(Open(outage, now + wait), now, outage.reason, cause, numbers=outage.numbers)
+
+    def _note_trip(self, closed: Closed, now: float) -> None:
+        is_relapse = probing.is_relapse(self.policy, closed, now)
+        self.failed_rounds = self.failed_rounds + 1 if is_relapse else 0
 
     def _reopen(
         self, outage: Outage, probe: CallRecord, now: float, reason: str, pushback: float
     ) -> None:
         self.failed_rounds += 1
+        outage.failed += 1
         took = self.waited(probe, now)
         outage.failed_until, outage.stream_trial = probe.started, self._stream_trial(probe, now)
-        if self.policy.open_for is None:
-            probing = min(self.policy.probes_at_once, outage.callers)
-            outage.probe_interval = took * CALLERS_PER_PROBE * probing / outage.callers
-        self._move(Open(outage, now + self._wait(outage, now, pushback, took)), now, reason, probe)
+        outage.probe_interval = probing.probe_interval(self.policy, outage.callers, took)
+        wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback, took)
+        self._move(Open(outage, now + wait), now, reason, probe)
 
     def _stream_trial(self, failed: CallRecord, now: float) -> float:
-        if failed.first_item_after is None or self.is_slow(failed, now):
-            return 0.0
-        return min(max(2 * (now - failed.started), SHORTEST_SILENCE), self.policy.probe_timeout)
-
-    # How long to wait
-
-    def _note_trip(self, closed: Closed, now: float) -> None:
-        open_for = self.policy.open_for
-        within = 2 * open_for.limit if isinstance(open_for, Backoff) else PACED_RELAPSE_WITHIN
-        is_relapse = closed.after_outage and now - closed.since <= within
-        grows = open_for is None or isinstance(open_for, Backoff)
-        self.failed_rounds = self.failed_rounds + 1 if is_relapse and grows else 0
-
-    def _wait(self, outage: Outage, now: float, pushback: float, probe_took: float = 0.0) -> float:
-        open_for, rounds, call_gap = self.policy.open_for, self.failed_rounds, outage.call_gap(now)
-        if open_for is None:
-            wait, rest = paced_wait(rounds, call_gap), outage.probe_interval - probe_took
-        elif isinstance(open_for, Backoff):
-            wait, rest = open_for.wait(rounds, call_gap), 2 * probe_took
-        else:
-            wait, rest = open_for, 0.0
-        # The pushback comes last, so that a NaN loses the comparison.
-        return max(wait, min(rest, LONGEST_EXTRA_WAIT), min(pushback, LONGEST_EXTRA_WAIT))
+        broke = failed.first_item_after is not None and not self.is_slow(failed, now)
+        return probing.stream_trial(self.policy, now - failed.started) if broke else 0.0
 
     # Throttling
 
@@ -418,7 +386,7 @@ class Machine:
         phase.counter = self.policy.trip.start(now, self.on_fault)
         self._enter(phase)
         event = StateChange(
-            self.name, CLOSED, CLOSED, outage.reason, self.mode, numbers=overload.evidence[1]
+            self.name, CLOSED, CLOSED, outage.reason, self.mode, numbers=outage.numbers
         )
         self.announce(Transition(event, cause, outage, now, is_throttling=True))
 
@@ -482,7 +450,7 @@ class Machine:
         self.failed_rounds = rounds
 
     def reconfigure(self, now: float, policy: Policy, under_way: Iterable[CallRecord] = ()) -> None:
-        old, self.policy = self.policy, policy
+        old, self.policy, self.next_due = self.policy, policy, now
         phase = self.phase
         if policy.slow_after is None:
             self.watched.clear()
@@ -543,10 +511,7 @@ class Machine:
         self.unwatched, self.at_rest = None, False
         self.phase = phase
         if isinstance(phase, Closed) and not (
-            phase.ramp
-            or phase.throttling
-            or phase.counter.hears_admissions
-            or self.policy.slow_after
+            phase.ramp or phase.throttling or phase.counter.hears_admissions
         ):
             self.unwatched = phase
 
@@ -557,3 +522,10 @@ class Machine:
         if isinstance(self.phase, Forced):
             return Mode.FORCED
         return Mode.SHADOW if self.policy.shadow else Mode.NORMAL
+
+
+def _first(calls: Iterable[CallRecord]) -> CallRecord | None:
+    # Calls are added without the lock. Unlike `next(iter(...))`, this lets no other thread run.
+    for call in calls:
+        return call
+    return None

@@ -52,7 +52,11 @@ class Outage:
     """The reason in one word, such as an error's type."""
     since: float
     rejected: int = 0
+    numbers: dict[str, float] = field(default_factory=dict)
+    """What the trip rule had counted."""
     probed: int = 0
+    passed: int = 0
+    failed: int = 0
     probes: dict[CallRecord, None] = field(default_factory=dict)
     """Unanswered probes of every round."""
     callers: int = 1
@@ -118,6 +122,8 @@ class HalfOpen:
     outage: Outage
     last_call: float
     """When a call last arrived, or else when the wait passed."""
+    idle_for: float
+    """How long after the wait the circuit was next used."""
     passed: int = 0
     probe_slots: dict[CallRecord, None] = field(default_factory=dict)
     streams_on_trial: dict[CallRecord, None] = field(default_factory=dict)

@@ -23,5 +23,5 @@ class Policy:
         return self.probes or 2
 
     @property
-    def probes_at_once(self) -> int:
-        return self.probes or (1 if self.open_for is None else 2)
+    def probes_take_turns(self) -> bool:
+        return self.probes is None and self.open_for is None

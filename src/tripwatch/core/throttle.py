@@ -4,14 +4,15 @@ import math
 
 from tripwatch.core.counters import Evidence, Overload, share_failed
 
-ADMITTED_PER_SUCCESS = 2.0
-# These few calls are always allowed, so that a recovery is noticed.
-SPARE_CALLS = 2
+# At exactly two, a dependency with one sick backend of two would be throttled by chance.
+ADMITTED_PER_SUCCESS = 2.2
+# This call is always allowed, so that a recovery is noticed.
+SPARE_CALLS = 1
 # "Lately" is these seconds, these calls or a usual call's duration, whichever is the longest.
 MEMORY_SECONDS = 3.0
 MEMORY_CALLS = 40
 ENDS_AFTER = 5.0
-# Under overload, throttling lets half of the calls succeed. Far fewer means another kind of fault.
+# Under overload, throttling lets nearly half of the calls succeed. Far fewer is another fault.
 LEAST_SUCCESS_RATIO = 0.28
 FAILURES_TO_OPEN = 12
 
@@ -27,7 +28,7 @@ class Throttle:
         "failures",
         "judged_from",
         "last_call",
-        "last_rejection",
+        "last_limited",
         "memory",
         "served",
     )
@@ -39,23 +40,24 @@ class Throttle:
         self.fails_sooner = overload.failure_takes < success_takes
         """If so, a call counts as served from its admission until it fails."""
         self.memory = max(MEMORY_SECONDS, 2 * success_takes)
-        self.last_call = self.last_rejection = now
+        self.last_call = self.last_limited = now
         self.judged_from = now + self.memory / 2
 
     def share(self) -> float:
         return min(1.0, (ADMITTED_PER_SUCCESS * self.served + SPARE_CALLS) / self.asked)
 
     def is_over(self, now: float) -> bool:
-        return now - self.last_rejection >= ENDS_AFTER
+        return now - self.last_limited >= ENDS_AFTER
 
     def admits(self, now: float) -> bool:
         """Admitted calls are spaced evenly among the rejected ones."""
         kept = max(math.exp((self.last_call - now) / self.memory), 1 - 1 / MEMORY_CALLS)
         self.asked, self.last_call = self.asked * kept + 1, now
         self.served, self.failures = self.served * kept, self.failures * kept
-        self.credit += self.share()
+        if (share := self.share()) < 1:
+            self.last_limited = now
+        self.credit += share
         if self.credit < 1:
-            self.last_rejection = now
             return False
         self.credit -= 1
         self.served += self.fails_sooner

@@ -29,6 +29,7 @@ from tripwatch.telemetry.metrics import meters_for
 from tripwatch.telemetry.providers import Logs, Traces, stdlib_logger, write
 
 FAULT_INTERVAL = 60.0
+_SAMPLED = TraceFlags.SAMPLED
 
 
 class Emitter:
@@ -145,7 +146,7 @@ class Emitter:
 def is_unsampled(context: Context | None = None) -> bool:
     """Whether the current span was sampled away, so that no child is worth starting."""
     parent = get_current_span(context).get_span_context()
-    return not parent.trace_flags & TraceFlags.SAMPLED and parent.is_valid
+    return not parent.trace_flags & _SAMPLED and parent.is_valid
 
 
 def trace_ids(span: Span | None) -> dict[str, str]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 from weakref import ref
 
-from opentelemetry.context import Context
 from opentelemetry.metrics import Meter, Observation
 
 from tripwatch._fork import ForkSafeLock
@@ -130,25 +129,15 @@ class Durations:
 
     def __init__(self, meter: Meter) -> None:
         self._limiter = SeriesLimiter(width=4)
-        self._record = meter.create_histogram(
+        self.record = meter.create_histogram(
             names.CALL_DURATION,
             "s",
             "How long admitted calls took",
             explicit_bucket_boundaries_advisory=DURATION_BUCKETS,
         ).record
 
-    def record(
-        self,
-        who: Identity,
-        seconds: float,
-        outcome: Outcome,
-        error_type: str | None,
-        context: Context | None,
-    ) -> None:
-        fields = who.cache.get((self._limiter, outcome, error_type))
-        self._record(seconds, fields or self._choose(who, outcome, error_type), context)
-
-    def _choose(self, who: Identity, outcome: Outcome, error_type: str | None) -> Fields:
+    def choose(self, who: Identity, outcome: Outcome, error_type: str | None) -> Fields:
+        """The attributes to record with. They are kept in `who.cache`, so look there first."""
         labels: Labels = ((names.OUTCOME, outcome.value),)
         if error_type is not None and outcome is not IGNORED:
             labels += ((names.ERROR_TYPE, error_type),)
@@ -156,5 +145,5 @@ class Durations:
             fields = self._limiter.series[self._limiter.choose(who, labels) or ()]
             if len(who.cache) >= MAX_CACHED_LABELS:
                 who.cache.clear()
-            who.cache[self._limiter, outcome, error_type] = fields
+            who.cache[self, outcome, error_type] = fields
         return fields

@@ -7,10 +7,11 @@ from typing import Any
 import structlog
 from opentelemetry import trace
 from opentelemetry.trace import NoOpTracer, ProxyTracer, ProxyTracerProvider, Tracer, TracerProvider
+from structlog import get_config, is_configured
 
-from tripwatch.telemetry import names
+from tripwatch.telemetry.names import SCOPE
 
-stdlib_logger = logging.getLogger(names.SCOPE)
+stdlib_logger = logging.getLogger(SCOPE)
 _STANDARD = (logging.Logger, logging.LoggerAdapter)
 _LEVEL_OF_WRAPPER = {structlog.make_filtering_bound_logger(n): n for n in range(0, 60, 10)}
 
@@ -26,16 +27,25 @@ class Traces:
         self.tracer: Tracer | None = None
         self._is_known = False
         if provider is not None:
-            self._adopt(provider.get_tracer(names.SCOPE))
+            self._adopt(provider.get_tracer(SCOPE))
 
     def _adopt(self, tracer: Tracer) -> None:
         if not isinstance(tracer, ProxyTracer):
             self.tracer = None if isinstance(tracer, NoOpTracer) else tracer
             self._is_known = True
 
+    def may_exist(self) -> bool:
+        """A quick look that never raises. A fault is left for `find` to show."""
+        if self._is_known:
+            return self.tracer is not None
+        try:
+            return type(_get_global_tracer(SCOPE)) is not ProxyTracer
+        except Exception:
+            return True
+
     def find(self) -> Tracer | None:
         """The tracer, or None while spans go nowhere."""
-        if not self._is_known and type(found := _get_global_tracer(names.SCOPE)) is not ProxyTracer:
+        if not self._is_known and type(found := _get_global_tracer(SCOPE)) is not ProxyTracer:
             self._adopt(found)
         return self.tracer
 
@@ -45,22 +55,25 @@ class Logs:
 
     def __init__(self, logger: Any = None) -> None:
         self.logger = logger
-        self._global_logger = structlog.get_logger(names.SCOPE)
+        self._global_logger = structlog.get_logger(SCOPE)
+        self._filter: tuple[object, object, int] = (None, None, 0)
+        """A logger, structlog's wrapper class when it was bound, and the lowest level it took."""
 
     def logger_for(self, level: int) -> Any:
         """The logger to write to, or None if it would drop a record of this level."""
-        logger = self.logger
-        if logger is None:
-            # Until it is configured, structlog prints everything to stdout.
-            if not structlog.is_configured():
-                return stdlib_logger if stdlib_logger.isEnabledFor(level) else None
-            # Most records are dropped, and this finds out for much less than binding costs.
-            if level < _LEVEL_OF_WRAPPER.get(structlog.get_config()["wrapper_class"], 0):
-                return None
-            logger = self._global_logger
-        if isinstance(logger, _STANDARD):
-            return logger if logger.isEnabledFor(level) else None
-        logger = logger.bind()
+        given = self.logger
+        # Most records are dropped, and this finds out for much less than binding costs.
+        bound, wrapper, lowest = self._filter
+        if level < lowest and bound is given and wrapper is get_config()["wrapper_class"]:
+            return None
+        # Until it is configured, structlog prints everything to stdout.
+        if given is None and not is_configured():
+            return stdlib_logger if stdlib_logger.isEnabledFor(level) else None
+        if isinstance(given, _STANDARD):
+            return given if given.isEnabledFor(level) else None
+        wrapper = get_config()["wrapper_class"]
+        logger = (self._global_logger if given is None else given).bind()
+        self._filter = given, wrapper, _LEVEL_OF_WRAPPER.get(type(logger), 0)
         try:
             # The class is asked, since a generic bound logger answers to any name by logging.
             return logger if type(logger).is_enabled_for(logger, level) else None

@@ -5,7 +5,7 @@ from logging import DEBUG, INFO
 from typing import Any, TypeAlias
 
 from opentelemetry.context import Context, get_current
-from opentelemetry.trace import Span, set_span_in_context
+from opentelemetry.trace import Span, SpanKind, set_span_in_context
 
 from tripwatch.core import checks
 from tripwatch.core.phases import CallRecord
@@ -14,7 +14,6 @@ from tripwatch.core.states import (
     HALF_OPEN,
     IGNORED,
     REJECTED,
-    SLOW,
     SUCCESS,
     TIMEOUT,
     Outcome,
@@ -29,10 +28,9 @@ from tripwatch.telemetry.fields import function_name
 Subject: TypeAlias = Callable[..., object] | Fields | None
 """What is being called: a function, or attributes that describe a request."""
 
-_LEVELS = {
-    **dict.fromkeys((SUCCESS, IGNORED, REJECTED), DEBUG),
-    **dict.fromkeys((SLOW, FAILURE, TIMEOUT), INFO),
-}
+_ROUTINE = frozenset({IGNORED, REJECTED})
+_TEXT: dict[str, str] = {member: member.value for member in (*State, *Outcome)}
+_INTERNAL = SpanKind.INTERNAL
 _ERRORS = frozenset({FAILURE, TIMEOUT, REJECTED})
 
 
@@ -57,27 +55,31 @@ class TracedCall(CallRecord):
 class CallReporter:
     """Each method first finds out, as cheaply as it can, whether anyone is listening."""
 
-    __slots__ = ("_config", "_emitter")
+    __slots__ = ("_config", "_emitter", "_span_name", "traces")
 
     def __init__(self, emitter: Emitter, config: Telemetry) -> None:
-        self._emitter, self._config = emitter, config
+        self._emitter, self._config, self.traces = emitter, config, emitter.traces
+        self._span_name = f"{names.CALL_EVENT} {emitter.identity.fields[names.NAME]}"
 
     def started(self, call: TracedCall, trip: StateChangeSpan | None = None) -> None:
         """Start the call's span. A rejection's span links to the `trip` behind it."""
         emitter = self._emitter
         try:
-            if emitter.traces.find() is None or is_unsampled(context := get_current()):
+            tracer = self.traces.tracer or self.traces.find()
+            if tracer is None or is_unsampled(context := get_current()):
                 return
             links = link_to(trip.span_context()) if trip else None
-            if span := emitter.start_span(names.CALL_EVENT, _opening(call), context, links):
-                call.span, call.context = span, set_span_in_context(span, context)
+            fields = _opening(call)
+            fields.update(emitter.identity.fields)
+            call.span = span = tracer.start_span(self._span_name, context, _INTERNAL, fields, links)
+            call.context = set_span_in_context(span, context)
         except Exception as fault:
             emitter.fault("tracing", fault)
 
     def rejected(self, call: TracedCall, error: Any, trip: StateChangeSpan | None) -> None:
         emitter = self._emitter
         try:
-            if emitter.traces.find() is None and emitter.logs.logger_for(DEBUG) is None:
+            if not self.traces.may_exist() and emitter.logs.logger_for(DEBUG) is None:
                 return
         except Exception as fault:
             emitter.fault("logging", fault)
@@ -97,14 +99,17 @@ class CallReporter:
         if outcome is not REJECTED and self._config.durations:
             try:
                 for histogram in emitter.meters.histograms:
-                    histogram.record(emitter.identity, duration, outcome, error_type, call.context)
+                    labels = emitter.identity.cache.get((histogram, outcome, error_type))
+                    labels = labels or histogram.choose(emitter.identity, outcome, error_type)
+                    histogram.record(duration, labels, call.context)
             except Exception as fault:
                 emitter.fault("the duration histogram", fault)
         if call.span is not None:
             ending = self._ending(call, outcome, error_type, error)
             emitter.end_span(call.span, ending, is_error=outcome in _ERRORS)
         # A failed probe is told by the record of its round, of which few are above DEBUG.
-        level = DEBUG if call.state is HALF_OPEN else _LEVELS[outcome]
+        is_routine = outcome is SUCCESS or outcome in _ROUTINE or call.state is HALF_OPEN
+        level = DEBUG if is_routine else INFO
         try:
             if emitter.logs.logger_for(level) is not None:
                 fields = _opening(call) | self._ending(call, outcome, error_type, error)
@@ -121,7 +126,8 @@ class CallReporter:
         error_type: str | None,
         error: BaseException | None,
     ) -> dict[str, Any]:
-        fields = {**(call.attributes or {}), names.OUTCOME: str(outcome)}
+        fields = {**call.attributes} if call.attributes else {}
+        fields[names.OUTCOME] = _TEXT[outcome]
         if error_type is not None:
             fields[names.ERROR_TYPE] = error_type
             if error is not None and self._config.error_messages:
@@ -134,5 +140,6 @@ class CallReporter:
 
 def _opening(call: TracedCall) -> dict[str, Any]:
     subject = call.subject
-    about = {names.FUNCTION: function_name(subject)} if callable(subject) else subject or {}
-    return {**about, names.STATE: str(call.state)}
+    if callable(subject):
+        return {names.FUNCTION: function_name(subject), names.STATE: _TEXT[call.state]}
+    return {**(subject or {}), names.STATE: _TEXT[call.state]}

@@ -1,11 +1,12 @@
 import inspect
 import random
+import textwrap
 
 import pytest
 
 from proofs.explore import explore, scenarios
 from proofs.world import Violation, World
-from tripwatch.core import machine
+from tripwatch.core import machine, probing
 
 QUICK = {scenario.name: scenario for scenario in scenarios(callers=3)}
 
@@ -43,10 +44,10 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
             "if False",
             "a stale result moves nothing",
         ),
-        ("_has_free_slot", "while slots", "while False", "a healthy dependency leads back"),
-        ("_has_free_slot", ">= min(", "< -min(", "a healthy dependency leads back"),
-        ("_has_free_slot", ">= min(", ">= -min(", "hung probes do not pile up"),
-        ("_has_free_slot", ">= policy.probes", "> policy.probes", "probes stay within their limit"),
+        ("has_free_slot", "while slots", "while False", "a healthy dependency leads back"),
+        ("has_free_slot", "now >= _next", "now < -_next", "a healthy dependency leads back"),
+        ("has_free_slot", "now >= _next", "now >= -_next", "hung probes do not pile up"),
+        ("has_free_slot", ">= policy.probes", "> policy.probes", "probes stay within their limit"),
         (
             "_free_slot",
             "phase.probe_slots.pop(call, None)",
@@ -68,11 +69,12 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
 def test_the_search_fails_when_a_safeguard_is_removed_from_the_source(
     method, line, broken, invariant, monkeypatch
 ):
-    source = inspect.getsource(getattr(machine.Machine, method))
+    module, owner = (probing, probing) if hasattr(probing, method) else (machine, machine.Machine)
+    source = textwrap.dedent(inspect.getsource(getattr(owner, method)))
     assert source.count(line) == 1
-    scope = dict(vars(machine))
-    exec(f"class Broken:\n{source.replace(line, broken)}", scope)
-    monkeypatch.setattr(machine.Machine, method, getattr(scope["Broken"], method))
+    scope = dict(vars(module))
+    exec(source.replace(line, broken), scope)
+    monkeypatch.setattr(owner, method, scope[method])
     is_of_adaptive = method in ("_answered", "_move", "close", "advance") or "pile" in invariant
     with pytest.raises(Violation, match=invariant):
         explore(QUICK["the defaults" if is_of_adaptive else "one probe"])

@@ -1,0 +1,76 @@
+"""When an open circuit probes, and with how many calls."""
+
+from tripwatch.core.backoff import Backoff, paced_wait
+from tripwatch.core.phases import Closed, HalfOpen, Outage
+from tripwatch.core.policy import Policy
+
+LONGEST_EXTRA_WAIT = 60.0
+PACED_RELAPSE_WITHIN = 3.0
+IDLE_AFTER_WAIT = 1.0
+SHORTEST_STREAM_TRIAL = 2.0
+# Under the default wait, probes may keep one caller in this many busy.
+CALLERS_PER_PROBE = 3
+# While probes hang, the next one waits this share of the time that they have covered. So recovery
+# is seen within half the outage's length, and an hour leaves fewer than 30 of them hanging.
+HUNG_PROBE_GROWTH = 0.45
+SHORTEST_HUNG_INTERVAL, LONGEST_HUNG_INTERVAL = 2.0, 300.0
+
+
+def has_free_slot(phase: HalfOpen, policy: Policy, now: float) -> bool:
+    """Whether one more probe may go. Probes that are overdue lose their slots here."""
+    held_for, may_hang = policy.probe_timeout, 2 * policy.probes_to_pass
+    if policy.probes_take_turns:
+        held_for = min(held_for, SHORTEST_HUNG_INTERVAL)
+        # After idle time calls may come in bursts, and each turn would cost a whole burst.
+        may_hang = policy.probes_to_pass if phase.idle_for >= IDLE_AFTER_WAIT else 1
+    slots = phase.probe_slots
+    while slots and now - (oldest := next(iter(slots))).started >= held_for:
+        del slots[oldest]
+    if phase.passed + len(slots) + len(phase.streams_on_trial) >= policy.probes_to_pass:
+        return False
+    return len(phase.outage.probes) < may_hang or now >= _next_despite_hung_probes(phase.outage)
+
+
+def _next_despite_hung_probes(outage: Outage) -> float:
+    starts = [probe.started for probe in outage.probes]
+    covered = max(starts) - min(starts)
+    interval = max(SHORTEST_HUNG_INTERVAL, HUNG_PROBE_GROWTH * covered, outage.probe_interval)
+    return max(starts) + min(interval, LONGEST_HUNG_INTERVAL)
+
+
+def probe_interval(policy: Policy, callers: int, probe_took: float) -> float:
+    """How far apart probes that take this long must begin, to leave most callers free."""
+    if policy.open_for is not None:
+        return 0.0
+    return probe_took * CALLERS_PER_PROBE * min(policy.probes or 1, callers) / callers
+
+
+def stream_trial(policy: Policy, broke_after: float) -> float:
+    """How long a stream must last to pass a probe, when the last one broke after an item."""
+    return min(max(2 * broke_after, SHORTEST_STREAM_TRIAL), policy.probe_timeout)
+
+
+def is_relapse(policy: Policy, closed: Closed, now: float) -> bool:
+    """Whether a trip now carries on from the last outage's wait."""
+    if policy.open_for is None:
+        within = PACED_RELAPSE_WITHIN
+    elif isinstance(policy.open_for, Backoff):
+        within = 2 * policy.open_for.limit
+    else:
+        return False
+    return closed.after_outage and now - closed.since <= within
+
+
+def wait(
+    policy: Policy, outage: Outage, now: float, rounds: int, pushback: float, probe_took: float
+) -> float:
+    """How long to stay open, after `rounds` failed rounds of probing."""
+    open_for, call_gap = policy.open_for, outage.call_gap(now)
+    if open_for is None:
+        usual, rest = paced_wait(rounds, call_gap), outage.probe_interval - probe_took
+    elif isinstance(open_for, Backoff):
+        usual, rest = open_for.wait(rounds, call_gap), 2 * probe_took
+    else:
+        usual, rest = open_for, 0.0
+    # The pushback comes last, so that a NaN loses the comparison.
+    return max(usual, min(rest, LONGEST_EXTRA_WAIT), min(pushback, LONGEST_EXTRA_WAIT))
