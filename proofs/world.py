@@ -89,6 +89,7 @@ class World:
         self.state = CLOSED
         self.passed = 0
         self.throttling = False
+        self.idling_matters = policy.probes_take_turns
         self.machine = machine.Machine("explored", policy, self.now, self.hear, print)
 
     def steps(self, scenario: Scenario) -> list[Step]:
@@ -368,10 +369,10 @@ class World:
                 left = phase.until + phase.standby - now
                 own = (
                     math.ceil(max(0, left) / TICK),
-                    policy.open_for is None and left % TICK == 0 <= left,
+                    self.idling_matters and left % TICK == 0 <= left,
                 )
             case HalfOpen():
-                own = phase.passed, policy.open_for is None and phase.idle_for > 0
+                own = phase.passed, self.idling_matters and phase.idle_for > 0
             case Forced():
                 own = phase.state, phase.until and max(0, phase.until - now)
         rounds = backoff and min(real.failed_rounds, 1)

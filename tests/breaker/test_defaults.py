@@ -267,7 +267,7 @@ def test_an_overloaded_dependency_is_throttled_until_it_recovers(warm):
     snapshot = warm.breaker.snapshot()
     assert (snapshot.state, snapshot.cause) == ("closed", "ConnectionError")
     assert snapshot.admitted_share == pytest.approx(0.7, abs=0.05)
-    assert snapshot.rejected == warm.rejected > 500
+    assert snapshot.rejected == warm.rejected > 400
     with pytest.raises(CircuitOpenError, match=r"is closed \(throttling: \d+ of \d+ calls failed"):
         for _ in range(5):
             warm.breaker.call(int)

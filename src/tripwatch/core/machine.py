@@ -145,7 +145,7 @@ class Machine:
             phase.counter.admitted(now)
         elif type(phase) is HalfOpen and probing.has_free_slot(phase, self.policy, now):
             phase.probe_slots[call] = phase.outage.probes[call] = None
-            phase.outage.probed += 1
+            phase.outage.other_calls += 1
             phase.last_call = now
         elif phase.state is CLOSED:
             return None
@@ -452,6 +452,9 @@ class Machine:
     def reconfigure(self, now: float, policy: Policy, under_way: Iterable[CallRecord] = ()) -> None:
         old, self.policy, self.next_due = self.policy, policy, now
         phase = self.phase
+        if policy.shadow != old.shadow and (outage := outage_of(phase)):
+            # Calls that would have been rejected must not be added to calls that were.
+            outage.other_calls, outage.rejected = outage.other_calls + outage.rejected, 0
         if policy.slow_after is None:
             self.watched.clear()
         elif old.slow_after is None:

@@ -54,7 +54,8 @@ class Outage:
     rejected: int = 0
     numbers: dict[str, float] = field(default_factory=dict)
     """What the trip rule had counted."""
-    probed: int = 0
+    other_calls: int = 0
+    """Probes, and what was rejected before `shadow` was last switched."""
     passed: int = 0
     failed: int = 0
     probes: dict[CallRecord, None] = field(default_factory=dict)
@@ -71,7 +72,7 @@ class Outage:
     """The phase that ended in silence. A success from it shows that the trip was mistaken."""
 
     def call_gap(self, now: float) -> float:
-        return (now - self.since) / max(1, self.rejected + self.probed)
+        return (now - self.since) / max(1, self.rejected + self.other_calls)
 
 
 class Transition(NamedTuple):
