@@ -6,8 +6,7 @@ from pathlib import Path
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 # The otlp extra would lift the SDK above its own lower bound.
 extras = project["optional-dependencies"].keys() - {"otlp", "all", "dev"}
-for requirement in project["dependencies"]:
-    print(requirement.replace(">=", "=="))
-for extra in sorted(extras):
-    for requirement in project["optional-dependencies"][extra]:
+requirements = [each for extra in extras for each in project["optional-dependencies"][extra]]
+for requirement in sorted({*project["dependencies"], *requirements}):
+    if not requirement.startswith("tripwatch["):
         print(requirement.replace(">=", "=="))
