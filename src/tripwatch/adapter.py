@@ -3,10 +3,11 @@
 from tripwatch._extras import needs_extra
 from tripwatch._fork import PerProcess
 from tripwatch._gc import run_outside_gc
+from tripwatch.breaker.classify import came_from_dependency
 from tripwatch.breaker.errors import recast
 from tripwatch.breaker.group import Breakers, check_breakers
 from tripwatch.breaker.grpc_statuses import grpc_retry_after, is_grpc_client_fault, is_grpc_failure
-from tripwatch.breaker.statuses import is_aws_throttle, is_http_failure, retry_after
+from tripwatch.breaker.statuses import is_http_failure, retry_after
 from tripwatch.core.checks import function as check_function
 from tripwatch.core.checks import known_options, printable
 from tripwatch.telemetry.config import Fields
@@ -15,10 +16,10 @@ __all__ = [
     "Breakers",
     "Fields",
     "PerProcess",
+    "came_from_dependency",
     "check_breakers",
     "check_function",
     "grpc_retry_after",
-    "is_aws_throttle",
     "is_grpc_client_fault",
     "is_grpc_failure",
     "is_http_failure",

@@ -80,6 +80,15 @@ def recognise(error: BaseException) -> Verdict | None:
     return None if None in verdicts and worst and worst.outcome is not FAILURE else worst
 
 
+def came_from_dependency(error: BaseException) -> bool:
+    """Whether the table of libraries knows an error as a failure or as a healthy "no".
+
+    An adapter can ignore any other error, since all that it runs is the client's own code.
+    """
+    verdict = recognise(error)
+    return verdict is not None and verdict.outcome is not IGNORED
+
+
 def find_rejection(error: BaseException) -> RejectedError | None:
     """The rejection that an error is or was caused by, or None if there is none.
 

@@ -173,7 +173,7 @@ def _redis_watch(error: Any) -> Verdict:
 
 
 _HTTPX: dict[str, Verdict | Reader | Wraps] = {
-    "TransportError": FAILED,
+    "RequestError": FAILED,
     "PoolTimeout LocalProtocolError UnsupportedProtocol InvalidURL": CLIENT_FAULT,
 }
 
@@ -205,7 +205,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
     },
     "aiohttp": {
         "ClientResponseError": _aiohttp,
-        "ClientConnectionError ClientHttpProxyError": FAILED,
+        "ClientConnectionError ClientHttpProxyError ClientPayloadError HttpProcessingError": FAILED,
         "InvalidURL": CLIENT_FAULT,
     },
     # Cloud and LLM SDKs
@@ -213,7 +213,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
         "ClientError": lambda error: _aws(error.response),
         "EventStreamError": _aws_stream,
         "WaiterError": lambda error: _aws(error.last_response) or ANSWERED,
-        "ConnectionError HTTPClientError": FAILED,
+        "ConnectionError HTTPClientError ChecksumError ResponseParserError": FAILED,
         "ParamValidationError": CLIENT_FAULT,
     },
     "boto3": {"S3UploadFailedError": Wraps("__context__")},

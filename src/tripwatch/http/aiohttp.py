@@ -2,19 +2,25 @@
 
 import asyncio
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Collection
+from functools import cache, partial
 from typing import Any
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
 from tripwatch.http import internals
-from tripwatch.http.exchange import FAILURE_STATUSES, LATE_BODY, Exchange, Key, Rejection, Router
+from tripwatch.http.exchange import (
+    FAILURE_STATUSES,
+    LATE_BODY,
+    Exchange,
+    Key,
+    Proxy,
+    Rejection,
+    Router,
+)
 
 with needs_extra("aiohttp"):
     import aiohttp
-    from aiohttp.http import HttpProcessingError
     from aiohttp.tracing import Trace
 
 __all__ = ["BreakerMiddleware", "CircuitOpenError", "ConcurrencyLimitError", "is_guarded"]
@@ -76,13 +82,14 @@ class BreakerMiddleware:
             setattr(request, _MARK, (*outer, breakers))
             with exchange.permit.active():
                 # Most requests need neither hooks nor a timer, which would double our cost.
-                is_upload = not isinstance(request.body, _IN_MEMORY)
-                if is_upload or internals.must_wait_for_pool(request):
-                    response = await _send_with_hooks(request, handler, exchange)
-                elif exchange.timeout is not None:
-                    response = await _send_in_time(request, handler, exchange)
-                else:
+                if (
+                    exchange.timeout is None
+                    and isinstance(request.body, _IN_MEMORY)
+                    and not internals.must_wait_for_pool(request)
+                ):
                     response = await handler(request)
+                else:
+                    response = await _send_watched(request, handler, exchange)
         except BaseException as error:
             exchange.record_error(error)
             raise
@@ -107,38 +114,31 @@ class _Exchange(Exchange):
     rejections = CircuitOpenError, ConcurrencyLimitError
 
     def judge(self, error: Exception) -> None:
-        if isinstance(error, TimeoutError) and not self.is_paused:
+        is_timeout = isinstance(error, TimeoutError)
+        # The bare `ClientConnectionError` means that the session was closed.
+        if (is_timeout and self.is_paused) or type(error) is aiohttp.ClientConnectionError:
+            self.permit.ignore(error)
+        elif is_timeout:
             # A middleware cannot see the caller's limits, and the pool may have used most of one.
             is_connect = isinstance(error, aiohttp.ConnectionTimeoutError)
             self.record_timeout(error, self.waited, is_connect)
-        elif _is_server_fault(error):
-            self.permit.record_error(error)
         else:
-            self.permit.ignore(error)
-
-
-def _is_server_fault(error: Exception) -> bool:
-    # The bare `ClientConnectionError` means that the session was closed.
-    return (
-        isinstance(error, aiohttp.ClientError | HttpProcessingError | ConnectionError)
-        and not isinstance(error, aiohttp.InvalidURL | TimeoutError)
-        and type(error) is not aiohttp.ClientConnectionError
-    )
+            super().judge(error)
 
 
 # The request
 
 
-async def _send_with_hooks(
-    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType, exchange: Exchange
-) -> aiohttp.ClientResponse:
-    with _watching_pool(request, exchange), _watching_upload(request.body, exchange):
-        return await _send_in_time(request, handler, exchange)
-
-
-async def _send_in_time(
-    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType, exchange: Exchange
-) -> aiohttp.ClientResponse:
+async def _send_watched(
+    request: Any, handler: aiohttp.ClientHandlerType, exchange: Exchange
+) -> Any:
+    """Send within the breaker's timeout, and pause for the pool and for the caller's upload."""
+    payload, traces = request.body, internals.traces_of(request)
+    if is_upload := not isinstance(payload, _IN_MEMORY):
+        payload.write_with_length = partial(_write_upload, payload.write_with_length, exchange)
+    if must_wait := internals.must_wait_for_pool(request):
+        # A session takes trace configs only when it is made, so this request gets its own trace.
+        traces.append(Trace(request.session, _POOL_EVENTS, exchange))  # type: ignore[arg-type]
     try:
         async with asyncio.timeout(exchange.timeout) as deadline:
             return await handler(request)
@@ -146,18 +146,11 @@ async def _send_in_time(
         if not deadline.expired():
             raise
         raise aiohttp.ServerTimeoutError(f"no response in {exchange.timeout} s") from error
-
-
-@contextmanager
-def _watching_pool(request: aiohttp.ClientRequest, exchange: Exchange) -> Iterator[None]:
-    # A session takes trace configs only when it is made, so this request gets a trace of its own.
-    trace: Any = Trace(request.session, _POOL_EVENTS, exchange)  # type: ignore[arg-type]
-    traces = internals.traces_of(request)
-    traces.append(trace)
-    try:
-        yield
     finally:
-        traces.remove(trace)
+        if must_wait:
+            traces.pop()
+        if is_upload:
+            vars(payload).pop("write_with_length", None)
 
 
 async def _on_queued(session: object, exchange: Any, params: object) -> None:
@@ -174,41 +167,16 @@ _POOL_EVENTS.on_connection_queued_end.append(_on_dequeued)
 _POOL_EVENTS.freeze()
 
 
-@contextmanager
-def _watching_upload(payload: Any, exchange: Exchange) -> Iterator[None]:
+async def _write_upload(write: Any, exchange: Exchange, writer: Any, length: int | None) -> None:
     """A payload runs the caller's code, and waits for the server only when it calls the writer."""
-    if isinstance(payload, _IN_MEMORY):
-        yield
-        return
-    write_payload = payload.write_with_length
-
-    async def write_with_length(writer: Any, length: int | None) -> None:
-        exchange.pause()
-        try:
-            await write_payload(_UploadWriter(writer, exchange), length)
-        except Exception as error:
-            if exchange.is_paused:
-                exchange.permit.ignore(error)
-            raise
-        exchange.resume()
-
-    payload.write_with_length = write_with_length
-    try:
-        yield
-    finally:
-        vars(payload).pop("write_with_length", None)
+    with exchange.paused():
+        await write(_UploadWriter(writer, exchange), length)
 
 
-class _UploadWriter:
-    def __init__(self, writer: Any, exchange: Exchange) -> None:
-        self._writer, self._exchange = writer, exchange
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._writer, name)
-
+class _UploadWriter(Proxy):
     async def write(self, *args: Any, **kwargs: Any) -> None:
         self._exchange.resume()
-        await self._writer.write(*args, **kwargs)
+        await self._target.write(*args, **kwargs)
         self._exchange.pause()
 
 

@@ -5,17 +5,17 @@ error from that event, as it would one from `before-send`.
 """
 
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 from weakref import WeakSet
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
-from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router, origin_of
+from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router, shorter
 
 with needs_extra("botocore"):
     from botocore import exceptions as aws_errors
     from botocore.client import BaseClient
-    from botocore.parsers import ResponseParserError
-    from urllib3 import exceptions as urllib3_errors
+    from urllib3.exceptions import HTTPError, ReadTimeoutError
 
     from tripwatch.http import urllib3_hooks as hooks
 
@@ -31,15 +31,6 @@ EVENTS = {
     "after-call-error": "after_attempt",
 }
 """Each event's method of `Handlers`."""
-
-_READ_TIMEOUTS = (aws_errors.ReadTimeoutError, urllib3_errors.ReadTimeoutError)
-_SERVER_FAULTS = (
-    aws_errors.ConnectionError,
-    aws_errors.ConnectionClosedError,
-    aws_errors.ChecksumError,
-    ResponseParserError,
-    urllib3_errors.HTTPError,
-)
 
 _guarded: WeakSet[object] = WeakSet()
 
@@ -100,7 +91,10 @@ class Handlers:
         self.slot = f"tripwatch-{id(router.breakers)}"
 
     def admit(self, request: Any, operation_name: str, **_: object) -> None:
-        attempt = _Attempt(self._router, request, request.method, *origin_of(request.url))
+        url = urlsplit(request.url)
+        attempt = _Attempt(
+            self._router, request, request.method, url.scheme, url.hostname, url.port
+        )
         attempt.operation = operation_name
         attempt.pause()  # In the "adaptive" retry mode, botocore may now hold the request back.
         request.context[self.slot] = attempt
@@ -133,45 +127,38 @@ class Handlers:
         self, context: dict[str, Any], http_response: Any, parsed: Any, **_: object
     ) -> None:
         if (attempt := context.pop(self.slot, None)) is not None:
-            attempt.watch(http_response, parsed)
+            hooks.follow_response(
+                attempt, http_response, parsed, attempt.read_timeout, is_stream=True
+            )
 
 
 class _Attempt(Exchange):
     rejections = CircuitOpenError, ConcurrencyLimitError
     operation: str
-    _connect_timeout: float | None = None
-    _read_timeout: float | None = None
+    connect_timeout: float | None = None
+    read_timeout: float | None = None
 
     def begin(self, request: Any) -> None:
         context = request.context
         config = context["client_config"]
-        self._connect_timeout = config.connect_timeout
+        self.connect_timeout = config.connect_timeout
         # The context lasts for all attempts, so the caller's own timeout is noted at the first.
-        self._read_timeout = context.setdefault(
+        self.read_timeout = context.setdefault(
             "tripwatch-read-timeout", context.get("read_timeout") or config.read_timeout
         )
         if self.timeout is not None:
-            context["read_timeout"] = self.shorten(self._read_timeout)
+            context["read_timeout"] = shorter(self.read_timeout, self.timeout)
         request.body = hooks.watched_upload(request.body, self)
         self.resume()
 
-    def watch(self, response: Any, parsed: object) -> None:
-        raw = response.raw
-        has_body = hooks.has_body_to_come(raw) and not raw.isclosed()
-        if has_body and self.timeout is not None:
-            hooks.limit_body(raw, self, self._read_timeout, is_stream=True)
-        self.record_head(parsed, response.status_code, response.headers, not has_body)
-        if self.awaits_body:
-            hooks.watch_body(raw, self)
-
     def judge(self, error: Exception) -> None:
-        # The bare `HTTPClientError` wraps whatever botocore has no class for.
-        cause = error.__context__ if type(error) is aws_errors.HTTPClientError else error
         if isinstance(error, aws_errors.ConnectTimeoutError):
-            self.record_timeout(error, self._connect_timeout, is_connect=True)
-        elif isinstance(error, _READ_TIMEOUTS):
-            self.record_timeout(error, self._read_timeout, is_connect=False)
-        elif isinstance(cause, _SERVER_FAULTS):
-            self.permit.record_error(error)
+            self.record_timeout(error, self.connect_timeout, is_connect=True)
+        elif isinstance(error, aws_errors.ReadTimeoutError | ReadTimeoutError):
+            self.record_timeout(error, self.read_timeout, is_connect=False)
+        elif type(error) is aws_errors.HTTPClientError and not isinstance(
+            error.__context__, HTTPError
+        ):
+            self.permit.ignore(error)  # The bare class wraps whatever botocore has no class for.
         else:
-            self.permit.ignore(error)
+            super().judge(error)

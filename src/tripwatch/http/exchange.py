@@ -9,10 +9,8 @@ and may last as long as it likes.
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
 from time import monotonic
 from typing import Any, TypeAlias
-from urllib.parse import SplitResult, urlsplit
 
 from tripwatch import (
     BreakerGroup,
@@ -24,6 +22,7 @@ from tripwatch import (
 from tripwatch.adapter import (
     Breakers,
     Fields,
+    came_from_dependency,
     check_breakers,
     check_function,
     is_http_failure,
@@ -68,17 +67,14 @@ def shorter(timeout: Any, limit: float | None) -> Any:
     return min(timeout, limit) if isinstance(timeout, int | float) else timeout
 
 
-def origin_of(url: str) -> tuple[str, str | None, int | None]:
-    """A URL's scheme, host and port. Raises `ValueError` if it is not valid."""
-    parts = urlsplit(url)
-    return _origin(parts.scheme, parts.netloc)
+class Proxy:
+    """Stands in for `target`. A subclass replaces the methods that it must watch."""
 
+    def __init__(self, target: Any, exchange: Any = None) -> None:
+        self._target, self._exchange = target, exchange
 
-@lru_cache(maxsize=256)
-def _origin(scheme: str, netloc: str) -> tuple[str, str | None, int | None]:
-    # Parsing these for each request would be a tenth of what guarding costs.
-    parts = SplitResult(scheme, netloc, "", "", "")
-    return scheme, parts.hostname, parts.port
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, name)
 
 
 class Router:
@@ -105,7 +101,7 @@ class Router:
         self.failure_statuses = frozenset(failure_statuses)
 
     def breaker_for(self, request: object, host: str, port: int) -> CircuitBreaker:
-        if not isinstance(self.breakers, BreakerGroup):
+        if isinstance(self.breakers, CircuitBreaker):
             return self.breakers
         if self._key is not None:
             return self.breakers[self._key(request)]
@@ -115,7 +111,7 @@ class Router:
 class Exchange:
     """One admitted request. Making it raises the client's kind of rejection if it may not go.
 
-    Each client has a subclass, which names its rejections and judges its errors.
+    Each client has a subclass, which names its rejections and knows its timeouts.
     """
 
     rejections: tuple[type[CircuitOpenError], type[ConcurrencyLimitError]]
@@ -171,28 +167,25 @@ class Exchange:
         self.permit.resume()
 
     @contextmanager
-    def producing(self) -> Iterator[None]:
-        """A block in which the caller's code makes its upload. An error in it is the caller's."""
+    def paused(self) -> Iterator[None]:
+        """A block in which the request is paused. An error while it is paused is the caller's."""
         self.pause()
         try:
             yield
         except Exception as error:
-            self.permit.ignore(error)
+            if self.is_paused:
+                self.permit.ignore(error)
             raise
         self.resume()
 
     def upload(self, pieces: Iterable[Any]) -> Iterator[Any]:
-        with self.producing():
+        with self.paused():
             for piece in pieces:
                 self.resume()
                 yield piece
                 self.pause()
 
     # The breaker's timeout
-
-    def shorten(self, timeout: Any) -> Any:
-        """The shorter of the caller's timeout and the breaker's."""
-        return shorter(timeout, self.timeout)
 
     def time_for_body(self) -> float:
         """How much of `timeout` is left. Ask as soon as the head of the response has come."""
@@ -207,7 +200,7 @@ class Exchange:
         A body of known length is a download, and silence means that it has stalled. Any other may
         be a stream of events, so only the caller's `read_timeout` applies.
         """
-        return self.shorten(read_timeout) if "Content-Length" in headers else read_timeout
+        return shorter(read_timeout, self.timeout) if "Content-Length" in headers else read_timeout
 
     # Verdicts
 
@@ -255,5 +248,8 @@ class Exchange:
         self.permit.timed_out(error, callers_timeout=limit if is_callers else None)
 
     def judge(self, error: Exception) -> None:
-        """Settle the permit by what this error means in the client's library."""
-        raise NotImplementedError
+        """Settle the permit by what this error means. A subclass adds its library's timeouts."""
+        if came_from_dependency(error):
+            self.permit.record_error(error)
+        else:
+            self.permit.ignore(error)

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Collection
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import tripwatch
@@ -95,35 +97,15 @@ class _Transport:
         failure_statuses: Collection[int] = FAILURE_STATUSES,
     ) -> None:
         self._router: Router = Router(breakers, key, failure_statuses)
-        if transport is not None and not _is_a(transport, self._inner_class):
+        if transport is None:
+            transport = _DefaultTransport(self._client_class)
+        elif not _is_a(transport, self._inner_class):
             raise TypeError(
                 f"transport is a {type(transport).__name__}; give an httpx.{self._inner_class}"
             )
+        elif isinstance(transport, _Transport) and transport._router.breakers is breakers:
+            transport = transport._inner  # This one takes its place, so a request counts once.
         self._inner: Any = transport
-        self._default_clients: dict[object, Any] = {}
-        if isinstance(transport, _Transport) and transport._router.breakers is breakers:
-            # This one takes the other's place, so that a request counts once.
-            self._inner, self._default_clients = transport._inner, transport._default_clients
-        elif transport is None:
-            self._default_client(httpx)  # Loading certificates is slow, so do it before a request.
-
-    def _default_client(self, module: object) -> Any:
-        """A client that is given a transport ignores the environment's proxies, so this routes."""
-        if module not in self._default_clients:
-            self._default_clients.setdefault(module, getattr(module, self._client_class)())
-        return self._default_clients[module]
-
-    def _transport_for(self, request: Any) -> Any:
-        if self._inner is not None:
-            return self._inner
-        client = self._default_client(_library_of(request.__class__).module)
-        return internals.transport_for(client, request.url)
-
-    def _transports(self) -> list[Any]:
-        if self._inner is not None:
-            return [self._inner]
-        clients = list(self._default_clients.values())
-        return [each for client in clients for each in internals.transports_of(client)]
 
 
 class BreakerTransport(_Transport, httpx.BaseTransport):
@@ -143,21 +125,18 @@ class BreakerTransport(_Transport, httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        return send_guarded(self._router, self._transport_for(request).handle_request, request)
+        return send_guarded(self._router, self._inner.handle_request, request)
 
     def __enter__(self) -> Self:
-        for transport in self._transports():
-            transport.__enter__()
+        self._inner.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        for transport in self._transports():
-            transport.__exit__(*error)
+        self._inner.__exit__(*error)
 
     def close(self) -> None:
         """Close the inner transport."""
-        for transport in self._transports():
-            transport.close()
+        self._inner.close()
 
 
 class AsyncBreakerTransport(_Transport, httpx.AsyncBaseTransport):
@@ -170,20 +149,48 @@ class AsyncBreakerTransport(_Transport, httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        send = self._transport_for(request).handle_async_request
-        return await async_send_guarded(self._router, send, request)
+        return await async_send_guarded(self._router, self._inner.handle_async_request, request)
 
     async def __aenter__(self) -> Self:
-        for transport in self._transports():
-            await transport.__aenter__()
+        await self._inner.__aenter__()
         return self
 
     async def __aexit__(self, *error: Any) -> None:
-        for transport in self._transports():
-            await transport.__aexit__(*error)
+        await self._inner.__aexit__(*error)
 
     async def aclose(self) -> None:
         """Close the inner transport."""
+        await self._inner.aclose()
+
+
+class _DefaultTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
+    """Routes as a default client of the request's package would, by the environment's proxies."""
+
+    def __init__(self, client_class: str) -> None:
+        self._make_client = methodcaller(client_class)
+        # Loading certificates is slow, so the likely client is made before the first request.
+        self._clients = {httpx: self._make_client(httpx)}
+
+    def _transports(self) -> list[Any]:
+        return [*chain.from_iterable(map(internals.transports_of, self._clients.values()))]
+
+    def _route(self, request: Any) -> Any:
+        module = _library_of(request.__class__).module
+        if module not in self._clients:
+            self._clients.setdefault(module, self._make_client(module))
+        return internals.transport_for(self._clients[module], request.url)
+
+    def handle_request(self, request: httpx.Request) -> Any:
+        return self._route(request).handle_request(request)
+
+    async def handle_async_request(self, request: httpx.Request) -> Any:
+        return await self._route(request).handle_async_request(request)
+
+    def close(self) -> None:
+        for transport in self._transports():
+            transport.close()
+
+    async def aclose(self) -> None:
         for transport in self._transports():
             await transport.aclose()
 
@@ -195,7 +202,7 @@ def send_guarded(
     exchange = HttpxExchange(router, _library_of(request.__class__), request)
     with exchange, exchange.permit.active():
         response = send(request)
-    exchange.watch(response)
+    exchange.follow(response)
     return response
 
 
@@ -206,7 +213,7 @@ async def async_send_guarded(
     exchange = HttpxExchange(router, _library_of(request.__class__), request)
     with exchange, exchange.permit.active():
         response = await send(request)
-    exchange.watch(response)
+    exchange.follow(response)
     return response
 
 

@@ -3,11 +3,10 @@
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
 from math import inf
 from time import monotonic
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from tripwatch import CircuitOpenError, ConcurrencyLimitError
-from tripwatch.http.exchange import LATE_BODY, Exchange, Router, shorter
+from tripwatch.http.exchange import LATE_BODY, Exchange, Proxy, Router, shorter
 
 # HTTP/2 sends this many bytes of an upload before it must wait for the server to ask for more.
 _HTTP2_WINDOW = 65_535
@@ -36,40 +35,36 @@ class HttpxExchange(Exchange):
         super().__init__(router, request, request.method, url.scheme, url.host, url.port)
         self._library, self._request = library, request
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> None:
         request, httpx = self._request, self._library.module
-        self._extensions, self._stream = request.extensions, request.stream
-        callers = request.extensions.get("timeout", {})
-        self._timeouts = timeouts = _Timeouts(callers)
+        self._extensions, self._stream = extensions, stream = request.extensions, request.stream
+        callers = extensions.get("timeout", {})
+        self.timeouts = timeouts = _Timeouts(callers)
         timeouts.exchange, timeouts.callers = self, callers
-        must_watch_upload = not isinstance(request.stream, httpx.ByteStream)
+        request.extensions = {**extensions, "timeout": timeouts}
         if self.timeout is not None:
             timeouts.limit_all(self.timeout, httpx.ReadTimeout)
-            must_watch_upload = must_watch_upload or sum(map(len, request.stream)) > _HTTP2_WINDOW
-        request.extensions = {**request.extensions, "timeout": timeouts}
-        if must_watch_upload:
-            request.stream = self._library.upload(request.stream, self, timeouts)
-        return self
+        if not isinstance(stream, httpx.ByteStream) or (
+            self.timeout is not None and sum(map(len, stream)) > _HTTP2_WINDOW
+        ):
+            request.stream = self._library.upload(stream, self)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # The pool keeps the timeouts, and must not keep a dropped response's call alive by them.
+        self.timeouts.exchange = None
         # A redirect must not carry this breaker's timeout to the next host.
-        request, self._timeouts.exchange = self._request, None
+        request = self._request
         request.extensions = self._extensions
         if isinstance(request.stream, _Upload):  # A transport that read it all has replaced it.
             request.stream = self._stream
         if error is not None:
             self.record_error(error)
 
-    def watch(self, response: Any) -> None:
+    def follow(self, response: Any) -> None:
         """Judge the head of the response, and follow its body."""
         response.request = self._request  # The client sets it too late for `failure_if`.
         if not response.is_closed:
-            response.stream = self._library.body(response.stream, self, self._timeouts)
+            response.stream = self._library.body(response.stream, self)
             if self.timeout is not None:
                 self._limit_body(response)
         self.record_head(response, response.status_code, response.headers, response.is_closed)
@@ -77,27 +72,22 @@ class HttpxExchange(Exchange):
             self.record_end()
 
     def _limit_body(self, response: Any) -> None:
-        timeouts = self._timeouts
+        timeouts = self.timeouts
         timeouts.read_limit, timeouts.silent_since = self.idle_timeout(None, response.headers), None
         if type(response) is self._library.module.Response:
             response.__class__ = self._library.unread_response
             response.extensions[__name__] = timeouts, self.time_for_body()
 
     def judge(self, error: Exception) -> None:
-        httpx, callers = self._library.module, dict(self._timeouts.callers)
-        if isinstance(
-            error, httpx.PoolTimeout | httpx.LocalProtocolError | httpx.UnsupportedProtocol
-        ):
-            self.permit.ignore(error)
-        elif isinstance(error, httpx.ConnectTimeout):
+        httpx, callers = self._library.module, dict(self.timeouts.callers)
+        if isinstance(error, httpx.ConnectTimeout):
             self.record_timeout(error, callers.get("connect"), is_connect=True)
-        elif isinstance(error, httpx.TimeoutException | TimeoutError):
-            wait = "write" if isinstance(error, httpx.WriteTimeout) else "read"
-            self.record_timeout(error, callers.get(wait), is_connect=False)
-        elif isinstance(error, httpx.HTTPError | ConnectionError):
-            self.permit.record_error(error)
+        elif isinstance(error, httpx.WriteTimeout):
+            self.record_timeout(error, callers.get("write"), is_connect=False)
+        elif isinstance(error, httpx.ReadTimeout | TimeoutError):
+            self.record_timeout(error, callers.get("read"), is_connect=False)
         else:
-            self.permit.ignore(error)
+            super().judge(error)
 
 
 class _Timeouts(dict[str, float | None]):
@@ -166,48 +156,43 @@ class _Timeouts(dict[str, float | None]):
         return dict, (dict(self),)
 
 
-class _Stream:
-    def __init__(self, stream: Any, exchange: Exchange, timeouts: _Timeouts) -> None:
-        self._stream, self._exchange, self._timeouts = stream, exchange, timeouts
-
-
-class _Upload(_Stream):
+class _Upload(Proxy):
     """While it is sent, the server owes no answer, so its silence is not timed."""
 
     def __iter__(self) -> Iterator[bytes]:
-        self._timeouts.silent_since = inf
-        yield from self._exchange.upload(self._stream)
-        self._timeouts.silent_since = None
+        self._exchange.timeouts.silent_since = inf
+        yield from self._exchange.upload(self._target)
+        self._exchange.timeouts.silent_since = None
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        self._timeouts.silent_since = inf
-        pieces = aiter(self._stream)
+        self._exchange.timeouts.silent_since = inf
+        pieces = aiter(self._target)
         try:
-            with self._exchange.producing():
+            with self._exchange.paused():
                 async for piece in pieces:
                     self._exchange.resume()
                     yield piece
                     self._exchange.pause()
         finally:
             await _close_generator(pieces)
-        self._timeouts.silent_since = None
+        self._exchange.timeouts.silent_since = None
 
 
-class _Body(_Stream):
+class _Body(Proxy):
     def __iter__(self) -> Iterator[bytes]:
         try:
-            for chunk in self._stream:
-                self._timeouts.note_chunk()
+            for chunk in self._target:
+                self._exchange.timeouts.note_chunk()
                 yield chunk
         except BaseException as error:
             self._exchange.record_error(error)
             raise
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        chunks = aiter(self._stream)
+        chunks = aiter(self._target)
         try:
             async for chunk in chunks:
-                self._timeouts.note_chunk()
+                self._exchange.timeouts.note_chunk()
                 yield chunk
         except BaseException as error:
             self._exchange.record_error(error)
@@ -216,11 +201,11 @@ class _Body(_Stream):
 
     def close(self) -> None:
         self._exchange.record_end()
-        self._stream.close()
+        self._target.close()
 
     async def aclose(self) -> None:
         self._exchange.record_end()
-        await self._stream.aclose()
+        await self._target.aclose()
 
 
 async def _close_generator(pieces: AsyncIterable[bytes]) -> None:

@@ -2,29 +2,21 @@
 
 from collections.abc import Callable, Collection
 from typing import Any
+from urllib.parse import urlsplit
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
-from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router, origin_of
+from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router, shorter
 
 with needs_extra("requests"):
     import requests
     import urllib3
     from requests.adapters import HTTPAdapter
-    from requests.exceptions import InvalidHeader, RetryError
-    from urllib3 import exceptions as urllib3_errors
+    from urllib3.exceptions import MaxRetryError, ReadTimeoutError
 
     from tripwatch.http import urllib3_hooks as hooks
 
 __all__ = ["BreakerAdapter", "CircuitOpenError", "ConcurrencyLimitError", "is_guarded"]
-
-_CLIENT_FAULTS = (
-    urllib3_errors.EmptyPoolError,
-    urllib3_errors.ClosedPoolError,
-    urllib3_errors.LocationValueError,
-)
-# A bad header is the server's, since the caller's were checked when the request was prepared.
-_SERVER_FAULTS = (requests.ConnectionError, RetryError, InvalidHeader, urllib3_errors.HTTPError)
 
 
 class _Rejection(Rejection, requests.ConnectionError):
@@ -99,30 +91,25 @@ def send_guarded(
 ) -> requests.Response:
     """Call an adapter's `send` through the breaker that `router` chooses."""
     try:
-        origin = origin_of(request.url or "")
+        url = urlsplit(request.url or "")
+        port = url.port
     except ValueError as error:
         raise requests.exceptions.InvalidURL(error, request=request) from error
-    exchange = _Exchange(router, request, request.method, *origin)
+    exchange = _Exchange(router, request, request.method, url.scheme, url.hostname, port)
     exchange.callers_timeout = timeout
     body, token = request.body, hooks.current_exchange.set(exchange)
     try:
         request.body = hooks.watched_upload(body, exchange)
-        shorter = timeout if exchange.timeout is None else _shorten(timeout, exchange)
+        limits = timeout if exchange.timeout is None else _shorten(timeout, exchange.timeout)
         with exchange.permit.active():
-            response = send(request, stream, shorter, *args, **kwargs)
+            response = send(request, stream, limits, *args, **kwargs)
     except BaseException as error:
         exchange.record_error(error)
         raise
     finally:
         request.body = body
         hooks.current_exchange.reset(token)
-    raw = response.raw
-    has_body = hooks.has_body_to_come(raw)
-    if has_body and exchange.timeout is not None:
-        hooks.limit_body(raw, exchange, _limit(timeout, is_connect=False), stream)
-    exchange.record_head(response, response.status_code, response.headers, not has_body)
-    if exchange.awaits_body:
-        hooks.watch_body(raw, exchange)
+    hooks.follow_response(exchange, response, response, _limit(timeout, is_connect=False), stream)
     return response
 
 
@@ -134,27 +121,23 @@ class _Exchange(Exchange):
         # requests wraps urllib3's error, which wraps the last attempt's, and says less each time.
         is_wrapper = isinstance(error, requests.RequestException) and error.args
         cause = error.args[0] if is_wrapper else error
-        if isinstance(cause, urllib3_errors.MaxRetryError):
+        if isinstance(cause, MaxRetryError):
             cause = cause.reason
-        is_connect = isinstance(error, requests.ConnectTimeout)
-        if isinstance(error, requests.Timeout) or isinstance(
-            cause, urllib3_errors.ReadTimeoutError
-        ):
+        if isinstance(error, requests.Timeout) or isinstance(cause, ReadTimeoutError):
+            is_connect = isinstance(error, requests.ConnectTimeout)
             self.record_timeout(error, _limit(self.callers_timeout, is_connect), is_connect)
-        elif isinstance(error, _SERVER_FAULTS) and not isinstance(cause, _CLIENT_FAULTS):
-            self.permit.record_error(error)
         else:
-            self.permit.ignore(error)
+            super().judge(error)
 
 
-def _shorten(timeout: Any, exchange: Exchange) -> Any:
+def _shorten(timeout: Any, limit: float) -> Any:
     if isinstance(timeout, urllib3.Timeout):
         timeout = timeout.clone()
-        timeout.total = exchange.shorten(timeout.total)
+        timeout.total = shorter(timeout.total, limit)
         return timeout
     if isinstance(timeout, tuple):
-        return tuple(map(exchange.shorten, timeout))
-    return exchange.shorten(timeout)
+        return tuple(shorter(each, limit) for each in timeout)
+    return shorter(timeout, limit)
 
 
 def _limit(timeout: Any, is_connect: bool) -> float | None:
@@ -164,5 +147,5 @@ def _limit(timeout: Any, is_connect: bool) -> float | None:
         timeout.start_connect()
         timeout = timeout.connect_timeout, timeout.read_timeout
     if isinstance(timeout, tuple):
-        timeout = timeout[0 if is_connect else 1]
+        timeout = timeout[0 if is_connect else -1]
     return timeout if isinstance(timeout, int | float) else None

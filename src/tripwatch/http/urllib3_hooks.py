@@ -10,17 +10,9 @@ from urllib3 import HTTPResponse
 from urllib3.exceptions import IncompleteRead, ReadTimeoutError
 
 from tripwatch.http import internals
-from tripwatch.http.exchange import LATE_BODY, Exchange
+from tripwatch.http.exchange import LATE_BODY, Exchange, Proxy
 
 current_exchange: ContextVar[Exchange] = ContextVar("tripwatch_http_exchange")
-
-
-class _Proxy:
-    def __init__(self, target: Any) -> None:
-        self._target = target
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._target, name)
 
 
 # The pool
@@ -32,14 +24,12 @@ def watch_pool(pool: Any) -> None:
         pool.pool = _PoolQueue(pool.pool)
 
 
-class _PoolQueue(_Proxy):
+class _PoolQueue(Proxy):
     def get(self, *args: Any, **kwargs: Any) -> Any:
         if (exchange := current_exchange.get(None)) is None:
             return self._target.get(*args, **kwargs)
-        exchange.pause()
-        connection = self._target.get(*args, **kwargs)
-        exchange.resume()
-        return connection
+        with exchange.paused():
+            return self._target.get(*args, **kwargs)
 
 
 # The upload
@@ -58,33 +48,42 @@ def watched_upload(body: Any, exchange: Exchange) -> Any:
     return body
 
 
-class _Upload(_Proxy):
-    def __init__(self, body: Any, exchange: Exchange) -> None:
-        super().__init__(body)
-        self._exchange = exchange
-
+class _Upload(Proxy):
     def __iter__(self) -> Iterator[Any]:
-        return self._exchange.upload(self._target)
+        yield from self._exchange.upload(self._target)
 
 
 class _FileUpload(_Upload):
     def read(self, *size: int) -> Any:
-        with self._exchange.producing():
+        with self._exchange.paused():
             return self._target.read(*size)
 
 
 # The response body
 
 
-def has_body_to_come(raw: Any) -> bool:
-    """False also for a mock's response, which cannot be watched."""
-    return type(raw) is HTTPResponse and raw.length_remaining != 0
+def follow_response(
+    exchange: Exchange, response: Any, result: object, read_timeout: float | None, is_stream: bool
+) -> None:
+    """Judge the head of a response of requests or botocore, and follow its body.
+
+    `result` is what `failure_if` is given, and `read_timeout` is the caller's own.
+    """
+    raw = response.raw
+    # A mock's response is of another class, or has no connection.
+    has_body = type(raw) is HTTPResponse and raw.length_remaining != 0 and not raw.isclosed()
+    if has_body and exchange.timeout is not None and raw.connection is not None:
+        _limit_body(raw, exchange, read_timeout, is_stream)
+    exchange.record_head(result, response.status_code, response.headers, not has_body)
+    if exchange.awaits_body and not raw.isclosed():
+        # It is changed in place, since callers use it as a file, set its attributes and test its
+        # type. It becomes a plain response again when the body ends.
+        raw.__class__, raw.tripwatch_exchange = _WatchedResponse, exchange
+    else:
+        exchange.record_end()  # `failure_if` may have read it all.
 
 
-def limit_body(raw: Any, exchange: Exchange, read_timeout: float | None, is_stream: bool) -> None:
-    """Apply the breaker's `timeout` to the body, beside the caller's own `read_timeout`."""
-    if raw.connection is None or raw.isclosed():
-        return  # It is a mock, or there is nothing more to come.
+def _limit_body(raw: Any, exchange: Exchange, read_timeout: float | None, is_stream: bool) -> None:
     set_timeout = internals.socket_of(raw).settimeout
     if is_stream:
         set_timeout(exchange.idle_timeout(read_timeout, raw.headers))
@@ -110,59 +109,46 @@ def limit_body(raw: Any, exchange: Exchange, read_timeout: float | None, is_stre
     raw.stream = stream
 
 
-def watch_body(raw: Any, exchange: Exchange) -> None:
-    """Tell `exchange` how the body ends."""
-    if raw.isclosed():  # `failure_if` has read it all.
-        exchange.record_end()
-    else:
-        # It is changed in place, since callers use it as a file, set its attributes and test its
-        # type. It becomes a plain response again when the body ends.
-        raw.__class__, raw.tripwatch_watcher = _WatchedResponse, _Watcher(exchange)
-
-
-class _Watcher:
-    def __init__(self, exchange: Exchange) -> None:
-        self.exchange, self.is_reading = exchange, False
-
-    def read(self, raw: HTTPResponse, read: Callable[..., Any], *args: Any) -> Any:
-        self.is_reading = True
-        try:
-            data = read(*args)
-        except BaseException as error:
-            self.exchange.record_error(error)
-            raise
-        finally:
-            self.is_reading = False
-        if raw.isclosed():
-            if raw.length_remaining:  # botocore tells urllib3 not to raise for a short body.
-                self.exchange.record_error(IncompleteRead(raw.tell(), raw.length_remaining))
-            self.end(raw)
-        return data
-
-    def end(self, raw: HTTPResponse) -> None:
-        raw.__class__ = HTTPResponse
-        self.exchange.record_end()
-
-
 class _WatchedResponse(HTTPResponse):
-    """Every way of reading a response comes down to these methods."""
+    """Tells the exchange how the body ends. Every way of reading comes down to these methods."""
 
-    tripwatch_watcher: _Watcher
+    tripwatch_exchange: Exchange
+    tripwatch_is_reading = False
 
     # The arguments are named, since requests reads 10 kB at a time and repacking them is costly.
     def read(self, amt: Any = None, decode_content: Any = None, cache_content: Any = False) -> Any:
-        watcher = self.tripwatch_watcher
-        return watcher.read(self, HTTPResponse.read, self, amt, decode_content, cache_content)
+        return _watch(self, HTTPResponse.read, self, amt, decode_content, cache_content)
 
     def read1(self, amt: Any = None, decode_content: Any = None) -> Any:
-        return self.tripwatch_watcher.read(self, HTTPResponse.read1, self, amt, decode_content)
+        return _watch(self, HTTPResponse.read1, self, amt, decode_content)
 
     def read_chunked(self, *args: Any, **kwargs: Any) -> Generator[bytes, None, None]:
         with closing(HTTPResponse.read_chunked(self, *args, **kwargs)) as chunks:
-            while (chunk := self.tripwatch_watcher.read(self, next, chunks, None)) is not None:
+            while (chunk := _watch(self, next, chunks, None)) is not None:
                 yield chunk
 
     def close(self) -> None:
-        if not self.tripwatch_watcher.is_reading:  # urllib3 closes a broken body before it raises.
-            self.tripwatch_watcher.end(self)
+        if not self.tripwatch_is_reading:  # urllib3 closes a broken body before it raises.
+            _stop_watching(self)
         HTTPResponse.close(self)
+
+
+def _watch(raw: Any, read: Callable[..., Any], *args: Any) -> Any:
+    raw.tripwatch_is_reading = True
+    try:
+        data = read(*args)
+    except BaseException as error:
+        raw.tripwatch_exchange.record_error(error)
+        raise
+    finally:
+        raw.tripwatch_is_reading = False
+    if raw.isclosed():
+        if raw.length_remaining:  # botocore tells urllib3 not to raise for a short body.
+            raw.tripwatch_exchange.record_error(IncompleteRead(raw.tell(), raw.length_remaining))
+        _stop_watching(raw)
+    return data
+
+
+def _stop_watching(raw: Any) -> None:
+    raw.__class__ = HTTPResponse
+    raw.tripwatch_exchange.record_end()
