@@ -3,8 +3,10 @@
 import _thread
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from tripwatch._fork import on_fork
 
@@ -23,10 +25,24 @@ def start_thread(function: Callable[..., object], *args: object, native: bool = 
     Unlike `Thread.start`, it cannot wait for ever when the patching comes in the middle of it.
     A forked child goes on running its parent's greenlets, so a loop must check `os.getpid()`.
     """
-    if native and (monkey := sys.modules.get("gevent.monkey")):
-        monkey.get_original("_thread", "start_new_thread")(function, args)
-    else:
-        _thread.start_new_thread(function, args)
+    start = unpatched("_thread", "start_new_thread") if native else _thread.start_new_thread
+    start(function, args)
+
+
+def unpatched(module: str, name: str) -> Any:
+    """A function of the standard library as it was before gevent replaced it."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original(module, name) if monkey else getattr(sys.modules[module], name)
+
+
+def cpu_time_of(native_id: int) -> float:
+    """The seconds of CPU that a thread has used, or where that is not known, the whole process."""
+    if sys.platform == "linux":
+        # This is Linux's number for a thread's clock. `time.pthread_getcpuclockid` would give it
+        # too, but crashes on the id of a greenlet or of a thread that has ended.
+        with suppress(OSError):
+            return time.clock_gettime(~native_id << 3 | 6)
+    return time.process_time()
 
 
 def _prepare_gevent() -> None:

@@ -1,13 +1,17 @@
 """The shared port, with workers that the test starts and ends itself."""
 
+import json
+import os
 import re
 import socket
 import subprocess
+import textwrap
 
 import pytest
 
 from tests.control.program import Scrape
 from tests.support import eventually, free_port, require
+from tripwatch.control import sockets
 from tripwatch.export import slots
 
 
@@ -109,6 +113,82 @@ def test_a_worker_whose_collection_hangs_is_named_and_its_last_values_stand(star
     assert scrape.total("calls_total") == 5
 
 
+COLLECTS_SLOWLY = """
+    import prometheus_client
+
+    def work():
+        ends = time.monotonic() + 2.5
+        while time.monotonic() < ends:
+            pass
+        return 1
+
+    prometheus_client.Gauge("slow", "Slow").set_function(work)
+"""
+
+
+@pytest.mark.parametrize("first", ["", "import gevent.monkey; gevent.monkey.patch_all()"])
+def test_a_scrape_waits_for_a_collection_that_is_slow_but_at_work(start, shop, port, first):
+    worker = start(f"{first}\n{shop}\n{textwrap.dedent(COLLECTS_SLOWLY)}")
+    # Under gevent the worker runs its greenlets only while it sleeps, and not in `readline`.
+    print(json.dumps("time.sleep(99)"), file=worker.process.stdin, flush=True)
+    other = start(shop)
+    scrape = Scrape(port)
+    assert scrape.by("pid", "tripwatch_worker_up") == {str(worker.pid): 1, str(other.pid): 1}
+    assert scrape.total("slow") == 1
+
+
+def test_a_save_that_blocks_asks_for_no_more_time_however_busy_its_process_is(
+    start, shop, port, run_folder
+):
+    worker = start(f"""
+        import prometheus_client, threading
+
+        {shop}
+        prometheus_client.Gauge("hung", "Hung").set_function(lambda: time.sleep(99))
+    """)
+    Scrape(port)
+    worker.do("threading.Thread(target=exec, args=['while True: pass'], daemon=True).start()")
+    [path] = run_folder.glob("*/*.sock")
+    with sockets.send(path, f"save 127.0.0.1-{port}") as connection:
+        connection.settimeout(60)
+        assert connection.makefile("rb").readline() == b'{"error": "hung"}\n'
+
+
+def test_a_forked_child_counts_the_applications_own_metrics_from_zero(start, shop, port):
+    parent = start(f"""
+        from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Summary
+
+        {shop}
+        orders, size = Counter("orders", "", ["kind"]).labels("new"), Gauge("size", "")
+        waits, weights = Histogram("waits", ""), Summary("weights", "")
+
+        def work():
+            call(prices), orders.inc(), waits.observe(1), weights.observe(1), size.inc()
+
+        work()
+        # A save on another thread can hold these locks at the fork.
+        with REGISTRY._lock, orders._value._lock, size._value._lock:
+            fork(lambda: signal.alarm(20) or work() or signal.alarm(0))
+    """)
+    scrape = Scrape(port)
+    for name in "calls_total", "orders_total", "waits_count", "weights_sum":
+        assert scrape.total(name) == 2, name
+    assert max(scrape.by("worker_slot", "size").values()) == 2
+    assert parent.stderr == ""
+
+
+def test_a_slot_in_use_is_never_old_enough_to_be_cleaned_away(start, shop, port, run_folder):
+    start(f"{shop}; call(prices, 5)")
+    Scrape(port)
+    for path in run_folder.glob("*/*/*"):
+        os.utime(path, (0, 0))
+    Scrape(port)
+    for path in run_folder.glob("*/*/*.lock"):
+        if path.stat().st_mtime == 0:
+            path.unlink()
+    assert Scrape(port).total("calls_total") == 5
+
+
 def test_a_slot_keeps_what_its_worker_stops_reporting_up_to_a_limit(tmp_path, monkeypatch):
     def save(*names):
         slot = slots.Slot(tmp_path)
@@ -160,6 +240,7 @@ def test_the_applications_own_metrics_are_shown_in_a_form_that_prometheus_reads(
         odd = make('a "b" {{c}} \\\\ é # HELP x')
         call(odd, 2)
         prometheus_client.Counter("orders", "Two\\n# HELP lines", ["worker"]).labels("a}} 1").inc(3)
+        prometheus_client.Counter("jobs", "Jobs", ["worker_slot"]).labels("a").inc()
         prometheus_client.Summary("weights", "Weights").observe(2.5)
         prometheus_client.Gauge("nothing", "No number").set(float("nan"))
         metrics.get_meter("app").create_counter("carts", description="Carts").add(4)
@@ -168,6 +249,7 @@ def test_the_applications_own_metrics_are_shown_in_a_form_that_prometheus_reads(
     scrape = Scrape(port)
     assert scrape.total("calls_total", name='a "b" {c} \\ é # HELP x') == 4
     assert scrape.by("worker", "orders_total") == {"a} 1": 6}
+    assert scrape.by("exported_worker_slot", "jobs_total") == {"a": 2}
     assert (scrape.total("weights_sum"), scrape.total("carts_total")) == (5, 8)
     command = [require("promtool"), "check", "metrics"]
     checked = subprocess.run(command, input=scrape.text, capture_output=True, text=True)

@@ -597,6 +597,17 @@ def test_workers_that_the_platform_gives_one_id_have_a_series_each():
     assert all(each.resource["service.instance.id"].startswith("pod-7-") for each in processes)
 
 
+def test_a_forked_child_is_a_new_instance_even_if_the_sdk_does_not_rename_it():
+    run("""
+        from tripwatch.export.providers import create_resource
+
+        resource = create_resource("shop")
+        if not (pid := os.fork()):
+            os._exit(not resource.attributes["service.instance.id"].endswith(f"-{os.getpid()}"))
+        assert os.waitpid(pid, 0)[1] == 0
+    """)
+
+
 MANY = """
     import json
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader

@@ -60,9 +60,9 @@ def count_calls() -> int:
 class Agent:
     def __init__(self, service_name: str) -> None:
         self.service_name = service_name
-        self.handlers: dict[str, Callable[[], Message | socket.socket]] = {
-            "status": self._report,
-            "overrides": self._reload_overrides,
+        self.handlers: dict[str, Callable[[socket.socket], Message | socket.socket]] = {
+            "status": lambda _: self._report(),
+            "overrides": lambda _: self._reload_overrides(),
         }
         self.path: Path | None = None
         """This process's socket, or None if it could have none."""
@@ -158,7 +158,7 @@ class Agent:
             return
         handler = self.handlers.get(question)
         try:
-            reply = handler() if handler else {}
+            reply = handler(connection) if handler else {}
         except Exception as error:
             self._warn(error)
             reply = {"error": type(error).__name__}

@@ -5,7 +5,6 @@ import os
 import secrets
 import selectors
 import socket
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tripwatch._threads import start_thread
 
 TIMEOUT = 0.9
-"""How long a process has to answer. A command or a scrape asks twice."""
+"""How long a process may be silent before it counts as hung. A command asks twice."""
 LARGEST_REQUEST = 4096
 LARGEST_REPLY = 32 * 2**20
 
@@ -96,8 +95,10 @@ def living(processes: Iterable[Path], question: str = "") -> list[Path]:
 
 
 def ask(processes: Iterable[Path], question: str, timeout: float = TIMEOUT) -> Iterator[Reply]:
-    """Send to all at once, and yield the replies as they come. Dead processes are cleared away."""
-    deadline = time.monotonic() + timeout
+    """Send to all at once, and yield the replies as they come, until all are silent for `timeout`.
+
+    The sockets of dead processes are cleared away.
+    """
     with selectors.DefaultSelector() as selector, ExitStack() as connections:
         unreached = []
         for process in processes:
@@ -109,8 +110,8 @@ def ask(processes: Iterable[Path], question: str, timeout: float = TIMEOUT) -> I
                 unreached.append(process)
             else:
                 selector.register(connection, selectors.EVENT_READ, _Reading(process, connection))
-        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
-            for key, _ in selector.select(left):
+        while selector.get_map() and (ready := selector.select(timeout)):
+            for key, _ in ready:
                 if key.data.is_finished():
                     selector.unregister(key.fileobj)
                     yield from key.data.reply()
@@ -135,11 +136,11 @@ class _Reading:
             self._attached = socket.socket(fileno=descriptor)
             self._attached.set_inheritable(False)
         self._data += chunk
-        return not chunk or chunk.endswith(b"\n") or len(self._data) > LARGEST_REPLY
+        return not chunk or b"\n" in chunk or len(self._data) > LARGEST_REPLY
 
     def reply(self) -> Iterator[Reply]:
         """Nothing, if the process ended without a word."""
-        if self._data:
+        if self._data.strip():
             yield Reply(self.process, _decode(self._data), self._attached)
 
 

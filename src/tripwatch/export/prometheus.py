@@ -7,7 +7,6 @@ outlives any of them, and one that is stopped cannot block it.
 import errno
 import gzip
 import socket
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,24 +17,17 @@ from urllib.parse import quote
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
 from tripwatch._fork import on_fork, reset_after_fork
-from tripwatch.breaker.circuit import live_circuits
 from tripwatch.control import sockets
-from tripwatch.control.agent import Agent, count_calls, start_agent
+from tripwatch.control.agent import Agent, start_agent
 from tripwatch.export import sdk, slots
 from tripwatch.export.providers import create_resource, meter_provider
+from tripwatch.export.saver import HUNG_AFTER, Saver
 from tripwatch.telemetry.metrics import mirror_to
 
 with needs_extra("prometheus"):
     from opentelemetry.exporter.prometheus import PrometheusMetricReader
-    from prometheus_client import generate_latest, start_http_server
+    from prometheus_client import REGISTRY, start_http_server
 
-SAVE_INTERVAL = 1.0
-SAVE_CPU_SHARE = 0.01
-"""Saves between scrapes come less often where they would take more than this of a core."""
-CPU_PER_BREAKER = 0.001
-"""Roughly the seconds that the SDK and the client library take to collect one breaker."""
-LONGEST_SAVE = 7.0
-"""By default Prometheus gives up on a scrape after 10 s."""
 CHILD_DELAY = 1.5
 """A forked child takes no scrape for this long, since many end at once, and with no exit hook."""
 BIND_ATTEMPTS = 5
@@ -66,6 +58,7 @@ class Port:
 
     def start(self) -> None:
         on_fork(lambda: sdk.reset_prometheus(self.reader))
+        on_fork(lambda: sdk.reset_registry(REGISTRY))
         if self._shared:
             self._shared.start()
 
@@ -87,15 +80,11 @@ class SharedPort:
         self._agent, self._host, self._port = agent, host, port
         self._name = quote(f"{host}-{port}", safe="")
         self._listener: socket.socket | None = None
-        self._slot: slots.Slot | None = None
         self._clients: set[socket.socket] = set()
         self._accepts_from, self._is_exiting = 0.0, False
-        self._cpu = 0.0
-        """The seconds of CPU that the last save took."""
-        self._lock = threading.Lock()
         agent.handlers[f"share {self._name}"] = self._share
 
-    def _share(self) -> socket.socket | sockets.Message:
+    def _share(self, connection: socket.socket) -> socket.socket | sockets.Message:
         return {} if self._is_exiting or self._listener is None else self._listener
 
     @property
@@ -138,18 +127,16 @@ class SharedPort:
 
     def after_fork(self) -> None:
         """The child saves nothing until the other fork hooks have cleared the parent's metrics."""
-        del self._agent.handlers[f"time {self._name}"], self._agent.handlers[f"save {self._name}"]
-        if self._slot is not None:
-            self._slot.close()
-        self._slot, self._lock, self._clients = None, threading.Lock(), set()
+        del self._agent.handlers[f"save {self._name}"]
+        self._saver.close()
+        self._clients = set()
         self._accepts_from = time.monotonic() + CHILD_DELAY
 
     def _start_threads(self) -> None:
-        self._saved_calls = -1
-        self._agent.handlers[f"save {self._name}"] = self._save
-        self._agent.handlers[f"time {self._name}"] = lambda: {"seconds": self._time_limit()}
+        self._saver = Saver(self._agent, lambda: self._folder)
+        self._agent.handlers[f"save {self._name}"] = self._saver.save_for_scrape
         self._agent.keep_doing(self._answer_one)
-        self._agent.keep_doing(self._save_when_due)
+        self._agent.keep_doing(self._saver.save_when_due)
 
     def _answer_one(self) -> None:
         if self._is_exiting or time.monotonic() < self._accepts_from:
@@ -172,47 +159,14 @@ class SharedPort:
         finally:
             self._clients.discard(client)
 
-    def _save_when_due(self) -> None:
-        """A worker that is killed loses only the calls since its last save."""
-        time.sleep(max(SAVE_INTERVAL, self._cpu / SAVE_CPU_SHARE))
-        if count_calls() != self._saved_calls:
-            self._save()
-
     def _has_lost_its_workers(self) -> bool:
         """A master cannot show workers that have changed their user, so it leaves them the port."""
         return self._agent.is_master() and not self._agent.others()
 
-    def _time_limit(self) -> float:
-        """How long a save may take before it counts as hung. It shares the CPU with the others'."""
-        cpu = max(self._cpu, CPU_PER_BREAKER * len(live_circuits()))
-        return min(sockets.TIMEOUT + 10 * cpu, LONGEST_SAVE)
-
-    def _save(self) -> sockets.Message:
-        lock = self._lock
-        # Without a limit, each scrape would leave a thread behind a collection that hangs.
-        if self._listener is None or not lock.acquire(timeout=self._time_limit()):
-            return {"error": "busy"}
-        try:
-            began = time.thread_time()
-            if self._slot is None or not self._slot.exists():
-                self._slot = slots.Slot(self._folder)
-            self._saved_calls = count_calls()
-            exposition = generate_latest().decode()
-            self._slot.save(exposition, self._agent.own_socket(), not self._agent.is_master())
-            self._cpu = time.thread_time() - began
-        finally:
-            lock.release()
-        return {}
-
     def _scrape(self) -> str:
         folder = self._folder
-        # The first request finds the workers that are stopped, which then get no more time.
-        replies = list(sockets.ask(sockets.processes_in(folder.parent), f"time {self._name}"))
-        limits = {each.process: each.message["seconds"] for each in replies if each.message}
-        stopped = [each for each in replies if each.message is None]
-        saves = sockets.ask(limits, f"save {self._name}", max(limits.values(), default=0))
-        has_answered = {each.process: each.message is not None for each in (*stopped, *saves)}
-        return slots.render(folder, has_answered)
+        replies = sockets.ask(sockets.processes_in(folder.parent), f"save {self._name}", HUNG_AFTER)
+        return slots.render(folder, {each.process: each.message is not None for each in replies})
 
     def _stop(self) -> None:
         """Take no more scrapes, finish those in hand, and save for the last time."""
@@ -224,7 +178,7 @@ class SharedPort:
         while self._clients and time.monotonic() < deadline:
             time.sleep(0.01)
         with suppress(Exception):
-            self._save()
+            self._saver.save()
         self._agent.stop()
 
 

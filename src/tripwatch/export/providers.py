@@ -22,7 +22,9 @@ def create_resource(service_name: str) -> Resource:
     resource = Resource.create({SERVICE_NAME: service_name})
     # A platform gives all the workers in a container one id, and their series would be mixed up.
     instance = resource.attributes.get(SERVICE_INSTANCE_ID) or socket.gethostname()
-    return resource.merge(Resource({SERVICE_INSTANCE_ID: f"{instance!s}-{os.getpid()}"}))
+    resource = resource.merge(Resource({SERVICE_INSTANCE_ID: f"{instance!s}-{os.getpid()}"}))
+    on_fork(lambda: sdk.rename_instance(resource, f"{instance!s}-{os.getpid()}"))
+    return resource
 
 
 def meter_provider(readers: Sequence[MetricReader], resource: Resource) -> MeterProvider:

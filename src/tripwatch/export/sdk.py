@@ -1,4 +1,7 @@
-"""All that tripwatch knows of the OpenTelemetry SDK's private parts. A test checks each one."""
+"""The private parts of the OpenTelemetry SDK and of prometheus_client that tripwatch uses.
+
+A test checks each one.
+"""
 
 import threading
 from typing import Any
@@ -23,6 +26,25 @@ def reset_metrics(provider: Any) -> None:
         storage._instrument_view_instrument_matches.clear()
         if hasattr(reader, "_export_lock"):
             reader._export_lock = threading.Lock()
+
+
+def rename_instance(resource: Any, instance_id: str) -> None:
+    """In place, since providers take no other resource. Later SDKs then choose a random id."""
+    resource._attributes = {**resource.attributes, "service.instance.id": instance_id}
+
+
+def reset_registry(registry: Any) -> None:
+    """Do what `reset_metrics` does for the metrics that an application has in prometheus_client."""
+    registry._lock = threading.Lock()
+    for collector in registry._collector_to_names:
+        if not hasattr(collector, "_metric_init"):  # It is a custom collector.
+            continue
+        for metric in (collector, *getattr(collector, "_metrics", {}).values()):
+            for part in metric, getattr(metric, "_value", metric):
+                if hasattr(part, "_lock"):
+                    part._lock = threading.Lock()
+            if metric._type in ("counter", "histogram", "summary") and metric._is_observable():
+                metric._metric_init()
 
 
 def reset_prometheus(reader: Any) -> None:

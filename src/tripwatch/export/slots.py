@@ -73,9 +73,13 @@ class Slot:
         saved = Saved(process=process.name, is_worker=is_worker, families=families)
         replace_file(self._path, json.dumps(saved))
 
-    def exists(self) -> bool:
+    def touch(self) -> bool:
         """False once the folder has been cleared out, or this process has changed its user."""
-        return os.path.exists(self._lock.name)
+        # Systems delete old files from /tmp, and a slot that is taken again counts its calls twice.
+        with suppress(OSError):
+            os.utime(self._lock.name)
+            return True
+        return False
 
     def close(self) -> None:
         self._lock.close()
@@ -118,6 +122,9 @@ def render(folder: Path, has_answered: Mapping[Path, bool]) -> str:
 def _parse(exposition: str, inherited: Mapping[str, Mapping[str, float]]) -> Families:
     """The client library writes HELP, then TYPE, then the samples of each family."""
     families: Families = {}
+    # Prometheus refuses a whole scrape in which a label repeats, and renames its own clashes so.
+    for before in "{,":
+        exposition = exposition.replace(f'{before}{LABEL}="', f'{before}exported_{LABEL}="')
     for block in f"\n{exposition}".rstrip("\n").split("\n# HELP ")[1:]:
         description, declaration, *lines = block.split("\n")
         name, kind = declaration.split()[-2:]

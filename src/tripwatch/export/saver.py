@@ -1,0 +1,91 @@
+"""Collecting one process's metrics into its slot, and telling a slow collection from a hung one."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from tripwatch._extras import needs_extra
+from tripwatch._threads import cpu_time_of, start_thread, unpatched
+from tripwatch.control.agent import Agent, count_calls
+from tripwatch.control.sockets import Message
+from tripwatch.export.slots import Slot
+
+with needs_extra("prometheus"):
+    from prometheus_client import generate_latest
+
+INTERVAL = 1.0
+CPU_SHARE = 0.01
+"""Saves between scrapes come less often where they would take more than this of a core."""
+HUNG_AFTER = 1.5
+"""A save that uses no CPU for this long counts as hung."""
+PROGRESS_EVERY = 0.25
+LONGEST_SAVE = 7.0
+"""So does one that goes on for this long. By default Prometheus gives up on a scrape after 10 s."""
+
+
+class Saver:
+    """A forked child closes its parent's, and makes its own."""
+
+    def __init__(self, agent: Agent, find_folder: Callable[[], Path]) -> None:
+        self._agent, self._find_folder = agent, find_folder
+        self._slot: Slot | None = None
+        self._lock = threading.Lock()
+        self._saved_calls = -1
+        self._last_cpu_time = 0.0
+        self._thread_id, self._deadline = 0, 0.0
+        """Of the latest save."""
+
+    def save_when_due(self) -> None:
+        """A worker that is killed loses only the calls since its last save."""
+        time.sleep(max(INTERVAL, self._last_cpu_time / CPU_SHARE))
+        if count_calls() != self._saved_calls:
+            self.save()
+
+    def save_for_scrape(self, connection: socket.socket) -> Message:
+        """Until the reply, it sends spaces while it makes progress, so that the scrape waits."""
+        is_done = threading.Event()
+        start_thread(self._send_progress, os.dup(connection.fileno()), is_done, native=True)
+        try:
+            return {} if self.save() else {"error": "hung"}
+        finally:
+            is_done.set()
+
+    def save(self) -> bool:
+        """False if an earlier save hangs. Waiting for it would leave a thread at each scrape."""
+        progress = self._progress()
+        while not self._lock.acquire(timeout=HUNG_AFTER):
+            if progress == (progress := self._progress()):
+                return False
+        try:
+            self._thread_id = threading.get_native_id()
+            self._deadline, began = time.monotonic() + LONGEST_SAVE, time.thread_time()
+            if self._slot is None or not self._slot.touch():
+                self._slot = Slot(self._find_folder())
+            self._saved_calls = count_calls()
+            exposition = generate_latest().decode()
+            self._slot.save(exposition, self._agent.own_socket(), not self._agent.is_master())
+            self._last_cpu_time = time.thread_time() - began
+        finally:
+            self._lock.release()
+        return True
+
+    def close(self) -> None:
+        if self._slot is not None:
+            self._slot.close()
+
+    def _progress(self) -> float | None:
+        """It keeps changing for as long as the latest save is at work."""
+        return cpu_time_of(self._thread_id) if time.monotonic() < self._deadline else None
+
+    def _send_progress(self, descriptor: int, is_done: threading.Event) -> None:
+        sleep, progress = unpatched("time", "sleep"), self._progress()
+        with suppress(OSError):
+            while not is_done.is_set():
+                if progress != (progress := self._progress()):
+                    os.write(descriptor, b" ")
+                sleep(PROGRESS_EVERY)
+        os.close(descriptor)
