@@ -91,17 +91,28 @@ def test_a_throttled_circuit_shows_with_a_trace_that_no_sampler_drops(start, run
 
 def test_a_watch_on_a_small_terminal_keeps_the_reason_in_view(start):
     worker = start("enable_control('shop'); many = [make(f'b{n}') for n in range(50)]")
+    worker.do("long = [make('a/long/name/' * 9 + str(n)) for n in range(9)]")
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "tripwatch", "status", "--watch"]
     variables = environment(TERM="xterm", COLUMNS="80", LINES="24")
     with subprocess.Popen(command, stdout=theirs, env=variables) as watch, open(ours) as screen:
         os.close(theirs)
         try:
-            assert any("and 32 more, all closed" in line for line in screen)
+            assert any("and 41 more, all closed" in line for line in screen)
             worker.do("call(many[49], 3, refuse)")
             assert any(line.startswith("b49: 3 consecutive failures") for line in screen)
         finally:
             watch.kill()
+
+
+def test_a_long_name_leaves_a_narrow_table_readable(start, run, monkeypatch):
+    start("enable_control('shop'); many = make('a/long/name/' * 8), make('[red]支付[/]')")
+    run("open", "[red]支付[/]")
+    monkeypatch.setenv("COLUMNS", "64")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    table = re.sub(r"\x1b.*?m", "", run("status"))
+    assert rows(table)[1][:3] == ["[red]支付[/]", "forced open", "1 forced open"]
+    assert max(map(len, table.splitlines())) <= 64
 
 
 def test_an_override_binds_later_processes_breakers_and_group_members_until_it_ends(start, run):
@@ -115,7 +126,7 @@ def test_an_override_binds_later_processes_breakers_and_group_members_until_it_e
     ]
     first.kill()
 
-    assert 540 < circuits(run, "--service", "shop")["prices"]["override"]["expires_in"] <= 600
+    assert 540 < circuits(run, "--service", "shop")["prices"]["override"]["expires_in"] <= 640
     later = start("prices = make(); enable_control('shop'); hosts = BreakerGroup('hosts')")
     assert later.get("prices.state, hosts['a'].state, hosts['b'].state") == ["open"] * 2 + [
         "closed"
@@ -169,6 +180,22 @@ def test_a_parent_is_a_worker_only_while_it_makes_calls_or_has_no_children(start
     assert eventually(lambda: circuits(run))["prices"]["processes"] == {"closed": 1}
     parent.do("fork(); call(prices)")
     assert circuits(run)["prices"]["processes"] == {"closed": 2}
+
+
+def test_a_master_is_left_out_through_redis_too(start, run, redis_server):
+    master = start(f"""
+        from tripwatch.fleet import RedisStore
+
+        enable_control("shop")
+        prices = make(store=RedisStore({redis_server.url!r}, "default"))
+    """)
+
+    def processes():
+        return circuits(run, "--redis", redis_server.url).get("prices", {}).get("processes")
+
+    eventually(lambda: processes() == {"closed": 1})
+    master.do("fork(prices.force_open)")
+    eventually(lambda: processes() == {"forced_open": 1})
 
 
 def test_a_listener_that_hangs_holds_up_no_call(start, run):

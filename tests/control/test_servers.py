@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 from contextlib import ExitStack
 
@@ -66,7 +65,7 @@ def test_preloaded_gevent_workers_with_a_store_serve_share_and_exit(
         run("reset", "prices")
         # A new connection is made after the patching, as the first may not have been.
         redis_server.restart()
-        eventually(lambda: re.search('"closed": [45]', run("status", "--json", *fleet)))
+        eventually(lambda: '{"closed": 4}' in run("status", "--json", *fleet))
         run("open", "prices", *fleet)
         eventually(lambda: Scrape(server.port).total("status", state="open") == 4)
         server.call(20)

@@ -20,6 +20,7 @@ HOSTS_NAMED = 3
 WIDE = 140
 """A narrower terminal gets the reasons below the table."""
 _HEADINGS = "NAME", "STATE", "PROCESSES", "HOSTS", "SINCE", "REJECTED", "WHY"
+_SHORT = "STATE", "HOSTS", "SINCE", "REJECTED"
 # By the first word of the state.
 _COLOURS = {
     "open": "red",
@@ -83,9 +84,9 @@ def _json(service: Service, reading: Reading) -> str:
 
 
 def _page(
-    service: Service, reading: Reading, width: int, height: int = sys.maxsize
+    service: Service, reading: Reading, width: int, height: int | None = None
 ) -> Iterator["RenderableType"]:
-    from rich.table import Column, Table
+    """Only a live view has a height."""
     from rich.text import Text
 
     if isinstance(reading, ServiceError):
@@ -97,20 +98,9 @@ def _page(
         yield f"No process has a breaker in {service.kind} {service.name!r}."
     # What needs attention comes first, and on a short screen the rest makes room for it.
     troubled = [each for each in reading if _why(each)]
-    room = max(0, height - 6 - 4 * len(troubled))
-    shown = troubled + [each for each in reading if not _why(each)][:room]
-    headings = _HEADINGS if width >= WIDE else _HEADINGS[:-1]
-    table = Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
-    for each in shown:
-        state = _state(each)
-        counts = (f"{count} {_words(name)}" for name, count in each.processes.items())
-        since = "" if each.since is None else f"{_roughly(max(0, time.time() - each.since))} ago"
-        rejected = f"{each.rejected:,}" if _why(each) else ""
-        cells = ", ".join(counts) or "none", str(each.hosts), since, rejected, _why(each)
-        coloured = Text(state, _COLOURS[state.split()[0]])
-        table.add_row(*(each.name, coloured, *cells)[: len(headings)])
-    if shown:
-        yield table
+    room = height and max(0, height - 6 - 4 * len(troubled))
+    if shown := troubled + [each for each in reading if not _why(each)][:room]:
+        yield _table(shown, width, cuts_names=height is not None)
     if len(shown) < len(reading):
         yield f"and {len(reading) - len(shown):,} more, all closed"
     # Below the table, a trace's id stays in one piece and can be copied.
@@ -118,6 +108,37 @@ def _page(
     notes += [f"{each.name}: trace {each.trace_id}" for each in troubled if each.trace_id]
     if notes:
         yield "\n".join(["", *notes])
+
+
+def _table(circuits: list[CircuitStatus], width: int, cuts_names: bool) -> "RenderableType":
+    """A live view cuts long names, which would push the reasons off the screen."""
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    headings = list(_HEADINGS)
+    if width < WIDE:
+        headings.remove("WHY")
+        if all(each.hosts <= 1 for each in circuits):
+            headings.remove("HOSTS")
+    columns = [Column(each, overflow="fold", no_wrap=each in _SHORT) for each in headings]
+    if cuts_names:
+        columns[0] = Column("NAME", no_wrap=True, max_width=max(12, min(width - 48, width // 3)))
+    table = Table(*columns, box=None, pad_edge=False)
+    for each in circuits:
+        state, why = _state(each), _why(each)
+        counts = (f"{count} {_words(name)}" for name, count in each.processes.items())
+        since = "" if each.since is None else f"{_roughly(max(0, time.time() - each.since))} ago"
+        cells: dict[str, RenderableType] = {
+            "NAME": each.name,
+            "STATE": Text(state, _COLOURS[state.split()[0]]),
+            "PROCESSES": ", ".join(counts) or "none",
+            "HOSTS": str(each.hosts),
+            "SINCE": since,
+            "REJECTED": f"{each.rejected:,}" if why else "",
+            "WHY": why,
+        }
+        table.add_row(*(cells[heading] for heading in headings))
+    return table
 
 
 def _state(circuit: CircuitStatus) -> str:

@@ -53,6 +53,11 @@ def start_agent(service_name: str) -> "Agent":
         return _agents[0]
 
 
+def is_master() -> bool:
+    """Whether this process is known to do no more than run a server's workers."""
+    return any(agent.is_master() for agent in _agents)
+
+
 def count_calls() -> int:
     return sum(circuit.calls[0] for circuit in live_circuits())
 

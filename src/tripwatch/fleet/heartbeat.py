@@ -41,7 +41,9 @@ class HeartbeatDiff:
                 # The state has its own field, and the wait would change at each heartbeat.
                 details = replace(report, state="closed", retry_after=None).as_json()
                 states[DETAILS + name] = json.dumps(details)
-        changed: dict[str, object] = dict(states.items() - self._states.items())
+        changed: dict[str, object] = {
+            name: state for name, state in states.items() if self._states.get(name) != state
+        }
         for name in self._states.keys() - states.keys():
             changed[name] = False
             self._present.pop(name, None)

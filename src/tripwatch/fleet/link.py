@@ -109,7 +109,7 @@ class Link:
     def ask_for_turn(
         self, circuit: SharedCircuit, record: Record, process: str, now: float
     ) -> Report | None:
-        """Ask for a place in the line of probers, which is for processes with calls to make."""
+        """While it is open for a shared outage and has calls to make, ask for a place in line."""
         outage = record.at(now).outage
         if (
             outage is None
@@ -118,7 +118,7 @@ class Link:
             or len(outage.line) >= LONGEST_LINE
         ):
             return None
-        if self.outage is None or circuit.is_shadow or now - self.last_call > IDLE_AFTER:
+        if circuit.is_shadow or now - self.last_call > IDLE_AFTER:
             return None
         return {**self._new_report(outage), "kind": "waiting"}
 

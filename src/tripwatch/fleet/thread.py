@@ -12,6 +12,7 @@ from dataclasses import asdict
 
 from tripwatch._threads import Thread
 from tripwatch.breaker.sharing import SharedCircuit
+from tripwatch.control.agent import is_master
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.health import Health
 from tripwatch.fleet.heartbeat import HeartbeatDiff
@@ -91,7 +92,7 @@ class StoreThread:
             self._read_inbox(until=self._work())
         was_connected = self.health.is_connected
         self._go_local()
-        self._follow(self._members())
+        self._follow()
         if was_connected:
             with suppress(Exception):
                 self._server.ask(process=self.process_id, leaving=True)
@@ -108,25 +109,27 @@ class StoreThread:
 
     def _work(self) -> float:
         """Do what is due, and return the time at which more will be."""
-        members = self._members()
-        reports = self._follow(members)
+        reports = self._follow()
         if reports or time.monotonic() >= self._heartbeat_due():
             self._exchange(reports)
-            self.health.log_change([circuit for _, circuit in members])
             self.has_tried_once.set()
             return -math.inf
-        return min([self._heartbeat_due(), *(link.check_at for link, _ in members)])
+        return min(
+            [self._heartbeat_due(), *(link.check_at for link in self._links.copy().values())]
+        )
 
     def _heartbeat_due(self) -> float:
         is_early = (self._wants_heartbeat or self._view.is_stale) and self.health.is_connected
         return self._last_heartbeat + HEARTBEAT_GAP if is_early else self._next_heartbeat
 
-    def _follow(self, members: Members) -> list[tuple[Link, Report]]:
+    def _follow(self) -> list[tuple[Link, Report]]:
         now, reports = time.monotonic(), []
-        for link, circuit in members:
+        for reference, link in self._links.copy().items():
             if not (link.is_dirty or link.unsent or link.check_at <= now):
                 continue
             link.is_dirty, link.check_at = False, math.inf
+            if (circuit := reference()) is None:
+                continue
             try:
                 link.follow(circuit, self._view[link.name], self.process_id)
                 if self.health.is_connected:
@@ -153,10 +156,11 @@ class StoreThread:
 
     def _exchange(self, reports: list[tuple[Link, Report]]) -> None:
         self._wants_heartbeat = False
+        members = self._members()
         try:
             if self._subscriber is None or not self._subscriber.is_listening:
                 self._subscriber = Subscriber(self._server, self._inbox.put)
-            reply = self._ask([report for _, report in reports])
+            reply = self._ask(members, [report for _, report in reports])
             self._catch_up(reply)
         except Exception as error:
             self.health.failed(error)
@@ -173,15 +177,17 @@ class StoreThread:
         self._last_heartbeat = time.monotonic()
         self._next_heartbeat = self._last_heartbeat + HEARTBEAT * jitter_source.uniform(0.9, 1.1)
         self._view.drop_expired(self._last_heartbeat)
+        self.health.log_change([circuit for _, circuit in members])
 
-    def _ask(self, reports: list[Report]) -> Reply:
-        now, members = time.monotonic(), self._members()
+    def _ask(self, members: Members, reports: list[Report]) -> Reply:
+        now = time.monotonic()
         is_introduction = self._diff is None
         self._diff = self._diff or HeartbeatDiff()
-        differences = self._diff.differences(members, now)
+        differences = self._diff.differences([] if is_master() else members, now)
         offers = (
             link.ask_for_turn(circuit, self._view[link.name], self.process_id, now)
             for link, circuit in members
+            if link.outage
         )
         return self._server.ask(
             process=self.process_id,
