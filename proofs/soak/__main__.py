@@ -7,6 +7,7 @@ import os
 import random
 import resource
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -21,14 +22,18 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import SpanProcessor
 
 from benchmarks.table import print_table
-from proofs.soak.callers import EXPECTED, IN_TASKS, ON_THREADS, OPTIONS, Callers
+from proofs.soak import worker
+from proofs.soak.callers import EXPECTED, IN_CHILDREN, IN_TASKS, ON_THREADS, Callers
 from proofs.soak.chaos import World
-from tests.support import eventually
+from proofs.soak.operations import Operations
+from tests.support import eventually, free_port
 from tripwatch import Outcome, setup_telemetry
 from tripwatch.fleet import RedisStore
 from tripwatch.telemetry import names
 
-PAUSE = 0.005
+PAUSE = 0.01
+EVENTS = ("trips", "throttlings", "forks", "workers", "scrapes", "commands")
+MISHAPS = ("bad forks", "bad workers", "bad scrapes", "bad commands", "faults")
 
 
 class Ledger(SpanProcessor):
@@ -53,6 +58,8 @@ class Ledger(SpanProcessor):
             self.count("faults")
         elif record["event"] == names.STATE_CHANGE_EVENT and level == "warning":
             self.count("trips")
+        elif record["event"] == names.THROTTLE_EVENT and level == "warning":
+            self.count("throttlings")
         raise structlog.DropEvent
 
     def read_metrics(self):
@@ -92,19 +99,27 @@ def memory():
     return sys.getallocatedblocks(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
-def soak(world, callers, ledger, seconds, seed):
+def soak(world, callers, operations, ledger, seconds, seed):
     """Gives memory at each tenth of the run."""
     stopping, finished, samples = threading.Event(), threading.Event(), []
 
     def goes_on():
         return not finished.is_set()
 
-    with ThreadPoolExecutor(32) as pool:
+    with ThreadPoolExecutor(40) as pool:
         faults = [
-            pool.submit(world.torment, part, ailments, random.Random(f"{seed}{part}"), stopping)
-            for part, ailments in world.ailments().items()
+            pool.submit(
+                world.break_at_random, part, kinds, random.Random(f"{seed}{part}"), stopping
+            )
+            for part, kinds in world.faults_by_part().items()
         ]
-        faults.append(pool.submit(forking, callers, ledger, stopping))
+        breakers = list(callers.breakers.values())
+        faults += [
+            pool.submit(forking, callers, ledger, stopping),
+            pool.submit(operations.keep_scraping, stopping),
+            pool.submit(operations.steer, breakers, random.Random(seed), stopping),
+            *(pool.submit(operations.replace_workers, stopping) for _ in range(2)),
+        ]
         load = [pool.submit(on_a_thread, callers, ledger, name, goes_on) for name in ON_THREADS * 2]
         load.append(pool.submit(asyncio.run, in_tasks(callers, ledger, goes_on)))
         try:
@@ -115,7 +130,6 @@ def soak(world, callers, ledger, seconds, seed):
             for future in faults:
                 future.result()
             # With all well again, every circuit must find its way back.
-            breakers = callers.breakers.values()
             eventually(lambda: all(each.state == "closed" for each in breakers), within=90)
         finally:
             stopping.set()
@@ -125,7 +139,7 @@ def soak(world, callers, ledger, seconds, seed):
     return samples
 
 
-def verdict(world, callers, ledger, samples):
+def verdict(world, callers, operations, ledger, samples):
     """Prints the totals, and gives what went wrong."""
 
     def all_have_ended():
@@ -136,17 +150,27 @@ def verdict(world, callers, ledger, samples):
         eventually(all_have_ended)
     time.sleep(0.5)
     ledger.read_metrics()
+    operations.scrape()
     totals, rows, outcomes, wrong = ledger.totals, [], Counter(), []
-    for name in OPTIONS:
-        snapshot = callers.breakers[name].snapshot()
+    for name, breaker in callers.breakers.items():
+        snapshot = breaker.snapshot()
         outcomes.update(snapshot.calls)
-        counts = [totals[column, name] for column in ("made", "metric", "spans", "records")]
-        rows.append((name, *counts, snapshot.active))
+        counts = [totals[column, breaker.name] for column in ("metric", "spans", "records")]
+        # Forked children may have added calls of their own to the port's totals.
+        on_port = operations.scraped[breaker.name]
+        counts += [
+            totals["made", name],
+            min(on_port, counts[0]) if name in IN_CHILDREN else on_port,
+        ]
+        rows.append((name, *map(int, counts), snapshot.active))
         if set(counts) != {sum(snapshot.calls.values())} or snapshot.active:
-            wrong.append(f"{name} miscounted, or leaked a place")
-    print_table("Calls", ("breaker", "made", "metric", "spans", "records", "still active"), rows)
+            wrong.append(f"{name} miscounted, or leaked a slot")
+    if operations.scraped[worker.NAME] != worker.CALLS * totals[("workers",)]:
+        wrong.append("the port miscounted the other workers' calls")
+    header = ("breaker", "metric", "spans", "records", "made", "on the port", "still active")
+    print_table("Calls", header, rows)
     print_table("Outcomes", ("all", *Outcome), [(outcomes.total(), *outcomes.values())])
-    events = {key: totals[(key,)] for key in ("trips", "forks", "bad forks", "faults")}
+    events = {key: totals[(key,)] for key in (*EVENTS, *MISHAPS)}
     print_table("Events", ("what", "times"), [*sorted(world.faults.items()), *events.items()])
     blocks, peak = zip(*samples, strict=True)
     tenths = [f"{tenth}0%" for tenth in range(1, 11)]
@@ -154,33 +178,35 @@ def verdict(world, callers, ledger, samples):
     # The least of each half, since the exporters' queues fill while the collector is down.
     if min(blocks[5:]) > 1.05 * min(blocks[1:5]):
         wrong.append("memory grew")
-    if not events["trips"]:
-        wrong.append("nothing tripped, so the run shows nothing")
-    return wrong + [key for key in ("bad forks", "faults") if events[key]]
+    wrong += [f"no {key}, so the run shows too little" for key in EVENTS if not events[key]]
+    return wrong + [key for key in MISHAPS if events[key]]
 
 
 def main():
     parser = argparse.ArgumentParser(description="Soak every part while all around it fails.")
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seconds", type=float, default=1800)
     parser.add_argument("--seed", type=int, default=0, help="for the faults")
     arguments = parser.parse_args()
     faulthandler.enable()
     faulthandler.dump_traceback_later(arguments.seconds + 180, exit=True)  # A deadlock fails too.
     logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
     ledger = Ledger()
-    with World() as world:
+    with World() as world, tempfile.TemporaryDirectory() as os.environ["TRIPWATCH_RUN_DIR"]:
+        operations = Operations(port := free_port(), ledger)
         os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = world.collector.url
         os.environ["OTEL_METRIC_EXPORT_INTERVAL"] = "1000"
         setup_telemetry(
             "soak",
+            prometheus_port=port,
             log_level="debug",
             span_processors=[ledger],
             metric_readers=[ledger.reader],
             log_processors=[ledger.on_record],
         )
         callers = Callers(world, RedisStore(world.redis.url, "soak"))
-        samples = soak(world, callers, ledger, arguments.seconds, arguments.seed)
-        wrong = verdict(world, callers, ledger, samples)
+        ledger.count("made", "automatic")  # `Callers` made one, to find its breaker.
+        samples = soak(world, callers, operations, ledger, arguments.seconds, arguments.seed)
+        wrong = verdict(world, callers, operations, ledger, samples)
     print(f"\nFAILED: {'; '.join(wrong)}" if wrong else "\nEvery call was counted once.")
     return bool(wrong)
 

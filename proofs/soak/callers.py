@@ -7,13 +7,14 @@ import time
 from contextlib import aclosing, suppress
 
 import grpc
+import httpx
 
 import tripwatch.grpc
 from tripwatch import CircuitBreaker, RejectedError
 from tripwatch.demo.inventory_pb2 import Item
 from tripwatch.demo.inventory_pb2_grpc import InventoryStub
 
-EXPECTED = (ConnectionError, TimeoutError, RejectedError, grpc.RpcError)
+EXPECTED = (ConnectionError, TimeoutError, RejectedError, grpc.RpcError, httpx.TransportError)
 ITEM = Item(sku="a")
 
 OPTIONS = {
@@ -21,20 +22,31 @@ OPTIONS = {
     "timed_function": {"timeout": 0.1, "max_concurrent": 4},
     "generator": {"slow_after": 0.1, "max_concurrent": 2, "shadow": True},
     "grpc_stream": {"timeout": 0.15},
+    "default": {},
+    "automatic": None,
     "coroutine": {"timeout": 0.1, "max_concurrent": 3},
     "impatient_task": {},
     "async_generator": {"slow_after": 0.1},
     "aio_stream": {"slow_after": 0.1},
 }
-ON_THREADS, IN_TASKS = list(OPTIONS)[:4], list(OPTIONS)[4:]
+ON_THREADS, IN_TASKS = list(OPTIONS)[:6], list(OPTIONS)[6:]
+IN_CHILDREN = ("function", "timed_function")
 
 
 class Callers:
     def __init__(self, world, store):
         self._world = world
         self.breakers = {
-            name: CircuitBreaker(name, store=store, **options) for name, options in OPTIONS.items()
+            name: CircuitBreaker(name, store=store, **options)
+            for name, options in OPTIONS.items()
+            if options is not None
         }
+        tripwatch.instrument(shadow=False)
+        self._website = httpx.Client(base_url=world.website.url, timeout=2)
+        self.automatic()
+        [self.breakers["automatic"]] = (
+            each for each in tripwatch.breakers() if each.name.startswith("http/")
+        )
         channel = tripwatch.grpc.insecure_channel(world.target, self.breakers["grpc_stream"])
         self._stub = InventoryStub(channel)
 
@@ -45,16 +57,11 @@ class Callers:
         self._aio_stub = InventoryStub(channel)
         return channel
 
-    def _delay(self):
-        if self._world.health == "FAILING":
-            raise ConnectionError
-        return 0.3 if self._world.health == "SLOW" else 0.001
-
     def _work(self):
-        time.sleep(self._delay())
+        time.sleep(self._world.delay())
 
     async def _async_work(self):
-        await asyncio.sleep(self._delay())
+        await asyncio.sleep(self._world.delay())
 
     def _rows(self):
         for _ in range(3):
@@ -66,6 +73,12 @@ class Callers:
 
     def function(self):
         self.breakers["function"].call(self._work)
+
+    def default(self):
+        self.breakers["default"].call(self._work)
+
+    def automatic(self):
+        self._website.get("/")
 
     def timed_function(self):
         self.breakers["timed_function"].call(self._work)
@@ -101,9 +114,9 @@ class Callers:
         status = 1
         try:
             self._world.health = "WELL"
-            for call in (self.function, self.timed_function) * calls:
+            for name in IN_CHILDREN * calls:
                 with suppress(*EXPECTED):
-                    call()
+                    getattr(self, name)()
             snapshots = [breaker.snapshot() for breaker in self.breakers.values()]
             counted = sum(sum(snapshot.calls.values()) for snapshot in snapshots)
             status = int(counted != 2 * calls or self.breakers["function"].snapshot().active != 0)

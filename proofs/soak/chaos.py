@@ -1,12 +1,16 @@
 """Everything that the breakers rely on, and the ways in which each of them fails."""
 
 import collections
+import random
 import socketserver
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
+from functools import partial
 
 from tests.grafana.receiver import receiving
+from tests.http.server import Server
 from tests.redis_server import RedisServer
 from tests.support import free_port
 
@@ -19,9 +23,30 @@ class World(ExitStack):
         self.collector = self.enter_context(receiving())
         self.collector.posts = collections.deque(maxlen=1)
         self.collector.handle_error = lambda *_: None
+        self.website = self.enter_context(Server())
+        self.website.answer, self.website.peers = self._answer, collections.deque(maxlen=1)
+        self._quota_used_until = 0.0
         self._start_server()
         self.callback(self._kill_server)
         return self
+
+    def delay(self):
+        """How long the dependency in this process takes for a call, unless it raises."""
+        now = time.monotonic()
+        if self.health == "OVERLOADED":
+            if now < self._quota_used_until:
+                raise ConnectionError
+            self._quota_used_until = now + 0.005
+        if self.health == "FAILING" or (self.health == "FLAKY" and random.random() < 0.3):
+            raise ConnectionError
+        return {"SLOW": 0.3, "HUNG": 3}.get(self.health, 0.001)
+
+    def _answer(self, handler):
+        try:
+            time.sleep(self.delay())
+        except ConnectionError:
+            return handler.reply(503)
+        return handler.reply()
 
     def _start_server(self):
         command = [sys.executable, "-m", "proofs.soak.server", self.target]
@@ -33,19 +58,27 @@ class World(ExitStack):
 
     def _set_health(self, health):
         self.health = health
-        print(health, file=self._server.stdin, flush=True)
+        print("SLOW" if health == "HUNG" else health, file=self._server.stdin, flush=True)
 
     def _set_collector(self, handler):
         self.collector.RequestHandlerClass = handler
 
-    def ailments(self):
+    def faults_by_part(self):
         """For each part: the name of a fault, what causes it and what cures it."""
         redis, answering = self.redis, self.collector.answering
         handler, hanging_up = self.collector.RequestHandlerClass, socketserver.BaseRequestHandler
         return {
             "dependency": [
-                ("fails", lambda: self._set_health("FAILING"), lambda: self._set_health("WELL")),
-                ("hangs", lambda: self._set_health("SLOW"), lambda: self._set_health("WELL")),
+                *(
+                    (words, partial(self._set_health, health), partial(self._set_health, "WELL"))
+                    for words, health in (
+                        ("fails", "FAILING"),
+                        ("is slow", "SLOW"),
+                        ("hangs", "HUNG"),
+                        ("half works", "FLAKY"),
+                        ("is overloaded", "OVERLOADED"),
+                    )
+                ),
                 ("is killed", self._kill_server, self._start_server),
             ],
             "collector": [
@@ -64,9 +97,9 @@ class World(ExitStack):
             ],
         }
 
-    def torment(self, part, ailments, rng, stopping):
+    def break_at_random(self, part, faults, rng, stopping):
         while not stopping.wait(rng.uniform(1, 6)):
-            name, cause, cure = rng.choice(ailments)
+            name, cause, cure = rng.choice(faults)
             cause()
             self.faults[f"{part} {name}"] += 1
             stopping.wait(rng.uniform(0.2, 4))
