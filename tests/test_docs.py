@@ -26,8 +26,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-# tests/http/test_sdks.py runs sdks.md, with stand-ins for the cloud services.
-SCRIPTS = [page for page in PAGES if examples(page) and page.name != "sdks.md"]
+# These need servers, so tests/http/test_sdks.py and tests/test_tutorial.py run them.
+RUN_ELSEWHERE = ("sdks.md", "tutorial.md")
+SCRIPTS = [page for page in PAGES if examples(page) and page.name not in RUN_ELSEWHERE]
 
 
 @pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
