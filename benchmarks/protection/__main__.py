@@ -5,16 +5,16 @@ from benchmarks.protection import cold_restart, half_working, limits, live, outa
 
 PARTS = ("outages", "half_working", "overload", "limits", "cold_restart", "live")
 
-# The defaults were tuned at 1, 20 and 200 calls a second, with latencies of 0.02, 0.5, 5 and 20 s.
+# None of these rates, latencies or seeds was used in tuning the defaults.
 parser = argparse.ArgumentParser(description="How well the defaults protect, beside the peers'.")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-parser.add_argument("--seed", type=int, default=50_000, help="tuning used seeds under 20,000")
-parser.add_argument("--rates", type=float, nargs="+", default=(2, 30, 300), help="calls a second")
+parser.add_argument("--seed", type=int, default=100_000, help="tuning used seeds under 70,000")
+parser.add_argument("--rates", type=float, nargs="+", default=(1.5, 15, 150), help="calls a second")
 parser.add_argument(
     "--latencies",
     type=float,
     nargs="+",
-    default=(0.03, 1.5, 15),
+    default=(0.025, 0.8, 12),
     help="median seconds for a good call; outages use the first",
 )
 parser.add_argument("--plot", metavar="FILE", help="only draw the default rule, into this file")

@@ -23,7 +23,10 @@ class Rig:
         self.options = USUAL | options
         self.changes, self.faults = [], []
         policy = Policy(**self.options)
-        self.machine = Machine("db", policy, self.now, self.changes.append, self.faults.append)
+        self.in_flight = []
+        self.machine = Machine(
+            "db", policy, self.now, self.changes.append, self.faults.append, self.in_flight
+        )
 
     @property
     def state(self):

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from tripwatch import Backoff
-from tripwatch.core.backoff import jitter_source
+from tripwatch.core.backoff import jitter_source, paced_wait
 
 
 def test_the_wait_grows_by_its_factor_up_to_its_limit_however_long_the_outage():
@@ -54,3 +54,11 @@ def test_sparse_calls_stretch_the_wait_to_turn_three_away_for_each_round():
 def test_a_bad_setting_is_refused_by_name(options, message):
     with pytest.raises((TypeError, ValueError), match=f"^{message}"):
         Backoff(**options)
+
+
+def test_the_default_wait_rejects_two_more_calls_each_round_within_its_limits(monkeypatch):
+    monkeypatch.setattr(jitter_source, "random", lambda: 0)
+    assert [paced_wait(rounds, 0.25) for rounds in (0, 1, 3, 11)] == [0.1, 0.5, 1.5, 5]
+    assert paced_wait(50, 0) == 0.5
+    monkeypatch.setattr(jitter_source, "random", lambda: 0.5)
+    assert paced_wait(4, 0.25) == 1.8

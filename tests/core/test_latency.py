@@ -32,3 +32,33 @@ def test_otherwise_it_must_have_run_twice_the_usual_call_and_50_ms():
 
 def test_a_success_meanwhile_shows_that_the_dependency_was_not_hung():
     assert not pace_after(0.1).was_hung(-1, 60, None)
+
+
+def test_a_hang_is_two_seconds_or_four_usual_calls_and_a_minute_until_five_are_measured():
+    paces = [0.1] * 4, [0.1] * 5, [1] * 5, [20]
+    assert [pace_after(*each).hang_time(0) for each in paces] == [60, 2, 4, 80]
+
+
+def test_twice_the_longest_silence_of_ten_minutes_is_no_hang():
+    latency = pace_after(*[0.1] * 5)
+    latency.ended_silence(1000, 5, 9)
+    latency.ended_silence(1100, 5, 4)
+    assert [latency.hang_time(now) for now in (1599, 1600)] == [10, 2]
+    latency.ended_silence(1700, 0.5, 1.5)
+    assert latency.hang_time(1700) == 2
+    for now in (1800, 2000):
+        latency.ended_silence(now, 3, 3)
+    assert latency.hang_time(2599) == 6
+
+
+def test_a_slow_call_among_slow_calls_is_remembered_however_short_the_silence():
+    latency = pace_after(*[8] * 5)
+    latency.ended_silence(0, 0.1, 10)
+    for _ in range(100):
+        latency.succeeded(0, 0.1)
+    assert latency.hang_time(0) == 16
+
+
+def test_a_limit_is_too_short_below_the_usual_call_or_else_50_ms():
+    assert [pace_after(1).is_too_short(limit) for limit in (0.9, 1)] == [True, False]
+    assert [pace_after().is_too_short(limit) for limit in (0.04, 0.05)] == [True, False]

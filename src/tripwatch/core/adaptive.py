@@ -79,10 +79,8 @@ class AdaptiveCounter(RuleCounter):
         return self.alarm_at is None and self.successes_since_failure >= self.score
 
     def succeeded(self, now: float, number: int) -> None:
-        if number < self.counted_from:
-            return
         self.successes_since_failure += 1
-        if self.alarm_at is not None:
+        if self.alarm_at is not None and number >= self.counted_from:
             self.successes_since_alarm += 1
             if self.successes_since_alarm >= self.failures and self._has_waited(now):
                 self._start_count()
@@ -102,7 +100,7 @@ class AdaptiveCounter(RuleCounter):
         if self.alarm_at is not None:
             return self._verdict(now, failure.newest) if self.score >= self.limit else None
         if 2 * self.score >= self.limit:
-            self.alarm_at, self.score = now, self.limit // 2
+            self.alarm_at, self.score = now, math.ceil(self.limit / 2)
             self.counted_from, self.newest_failure = failure.newest + 1, failure.newest
         return None
 
@@ -112,12 +110,14 @@ class AdaptiveCounter(RuleCounter):
             self.score -= others
             self.noise *= NOISE_KEPT_PER_CALL**others
             self.newest_failure = number
+        elif self.alarm_at is None and self.successes_since_failure >= self.score:
+            self.score = 0  # Rare failures that end out of order must not add up.
         else:
             self.score = min(self.score + 1, self.failures)  # It was taken for a success.
         if self.score <= 0 and self.alarm_at is None:
             # Until a call really succeeds, those that were taken for successes may be ignored.
             self._start_count(0 if self.successes_since_failure else self.failures)
-        elif self.score <= 0 and self.successes_since_alarm and self._has_waited(now):
+        elif self.score <= 0 and self.successes_since_failure and self._has_waited(now):
             self._start_count()
         self.score, self.failures = self.score + 1, self.failures + 1
         self.noise = self.noise * NOISE_KEPT_PER_CALL + NOISE_PER_FAILURE
@@ -128,7 +128,8 @@ class AdaptiveCounter(RuleCounter):
         return self.alarm_at is not None and now - self.alarm_at >= PATIENCE * self.failure_takes
 
     def _verdict(self, now: float, admitted: int) -> Evidence | Overload | None:
-        failures, successes = self.failures, self.failures - self.score
+        failures = self.failures
+        successes = max(failures - self.score, self.successes_since_alarm)
         if _serves_some(failures, successes) and not self._has_waited(now):
             # Calls in flight were taken for successes, but they may be about to fail too.
             if self.score < 2 * self.limit:

@@ -102,9 +102,8 @@ class Machine:
         phase = self.phase
         if type(phase) is Open:
             if now >= (due := phase.until + phase.standby):
-                self._move(
-                    HalfOpen(phase.outage, due, now - due), now, "the wait has passed", cause
-                )
+                half_open = HalfOpen(phase.outage, last_call=due, idle_for=now - due)
+                self._move(half_open, now, "the wait has passed", cause)
         elif type(phase) is Closed:
             if phase.ramp and phase.ramp.is_over(now):
                 phase.ramp = None
@@ -112,7 +111,7 @@ class Machine:
             if phase.throttling and phase.throttling.throttle.is_over(now):
                 self._end_throttling(now, "no call needs rejecting", cause)
             if phase.silence and (evidence := phase.silence.evidence(now)):
-                words, numbers = evidence
+                (words, numbers), phase.silence = evidence, None
                 outage = Outage(words, "unanswered", now, numbers=numbers, unanswered=phase)
                 self._trip(phase, now, outage, cause)
         elif type(phase) is HalfOpen:
@@ -352,7 +351,7 @@ class Machine:
     ) -> None:
         self._note_trip(closed, now)
         outage.callers = len(self.in_flight) + 1
-        wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback, 0.0)
+        wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback)
         self._move(Open(outage, now + wait), now, outage.reason, cause, numbers=outage.numbers)
 
     def _note_trip(self, closed: Closed, now: float) -> None:
@@ -364,10 +363,9 @@ class Machine:
     ) -> None:
         self.failed_rounds += 1
         outage.failed += 1
-        took = self.waited(probe, now)
-        outage.failed_until, outage.stream_trial = probe.started, self._stream_trial(probe, now)
-        outage.probe_interval = probing.probe_interval(self.policy, outage.callers, took)
-        wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback, took)
+        outage.failed_until, outage.probe_took = probe.started, self.waited(probe, now)
+        outage.stream_trial = self._stream_trial(probe, now)
+        wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback)
         self._move(Open(outage, now + wait), now, reason, probe)
 
     def _stream_trial(self, failed: CallRecord, now: float) -> float:
@@ -380,9 +378,8 @@ class Machine:
         self, phase: Closed, now: float, overload: Overload, outage: Outage, cause: Cause
     ) -> None:
         outage.reason = f"throttling: {outage.reason}"
-        phase.throttling = Throttling(
-            Throttle(now, overload, self.latency.usual, phase.admitted), outage
-        )
+        throttle = Throttle(now, overload, self.latency.usual, phase.admitted)
+        phase.throttling = Throttling(throttle, outage)
         phase.counter = self.policy.trip.start(now, self.on_fault)
         self._enter(phase)
         event = StateChange(

@@ -64,8 +64,8 @@ class Outage:
     """How many calls were in flight when it began."""
     failed_until: float = -math.inf
     """When the last probe that failed began."""
-    probe_interval: float = 0.0
-    """How far apart probes must begin, so as to leave most callers free."""
+    probe_took: float = 0.0
+    """How long it took to fail."""
     stream_trial: float = 0.0
     """How long a stream must last to pass a probe, if streams broke after their first item."""
     unanswered: "Closed | None" = None

@@ -28,21 +28,25 @@ def has_free_slot(phase: HalfOpen, policy: Policy, now: float) -> bool:
         del slots[oldest]
     if phase.passed + len(slots) + len(phase.streams_on_trial) >= policy.probes_to_pass:
         return False
-    return len(phase.outage.probes) < may_hang or now >= _next_despite_hung_probes(phase.outage)
+    outage = phase.outage
+    return len(outage.probes) < may_hang or now >= _next_despite_hung_probes(policy, outage)
 
 
-def _next_despite_hung_probes(outage: Outage) -> float:
+def _next_despite_hung_probes(policy: Policy, outage: Outage) -> float:
     starts = [probe.started for probe in outage.probes]
-    covered = max(starts) - min(starts)
-    interval = max(SHORTEST_HUNG_INTERVAL, HUNG_PROBE_GROWTH * covered, outage.probe_interval)
+    covered, least = max(starts) - min(starts), SHORTEST_HUNG_INTERVAL
+    if policy.open_for is None:
+        least = max(least, _interval_for_callers(policy, outage))
+        if policy.slow_after is None:  # The last probe came back in the end, and so will these.
+            covered -= outage.probe_took
+    interval = max(least, HUNG_PROBE_GROWTH * covered)
     return max(starts) + min(interval, LONGEST_HUNG_INTERVAL)
 
 
-def probe_interval(policy: Policy, callers: int, probe_took: float) -> float:
-    """How far apart probes that take this long must begin, to leave most callers free."""
-    if policy.open_for is not None:
-        return 0.0
-    return probe_took * CALLERS_PER_PROBE * min(policy.probes or 1, callers) / callers
+def _interval_for_callers(policy: Policy, outage: Outage) -> float:
+    """How far apart probes must begin, to leave most callers free."""
+    probing = min(policy.probes or 1, outage.callers)
+    return outage.probe_took * CALLERS_PER_PROBE * probing / outage.callers
 
 
 def stream_trial(policy: Policy, broke_after: float) -> float:
@@ -61,15 +65,13 @@ def is_relapse(policy: Policy, closed: Closed, now: float) -> bool:
     return closed.after_outage and now - closed.since <= within
 
 
-def wait(
-    policy: Policy, outage: Outage, now: float, rounds: int, pushback: float, probe_took: float
-) -> float:
+def wait(policy: Policy, outage: Outage, now: float, rounds: int, pushback: float) -> float:
     """How long to stay open, after `rounds` failed rounds of probing."""
-    open_for, call_gap = policy.open_for, outage.call_gap(now)
+    open_for, call_gap, took = policy.open_for, outage.call_gap(now), outage.probe_took
     if open_for is None:
-        usual, rest = paced_wait(rounds, call_gap), outage.probe_interval - probe_took
+        usual, rest = paced_wait(rounds, call_gap), _interval_for_callers(policy, outage) - took
     elif isinstance(open_for, Backoff):
-        usual, rest = open_for.wait(rounds, call_gap), 2 * probe_took
+        usual, rest = open_for.wait(rounds, call_gap), 2 * took
     else:
         usual, rest = open_for, 0.0
     # The pushback comes last, so that a NaN loses the comparison.

@@ -14,7 +14,7 @@ MEMORY_CALLS = 40
 ENDS_AFTER = 5.0
 # Under overload, throttling lets nearly half of the calls succeed. Far fewer is another fault.
 LEAST_SUCCESS_RATIO = 0.28
-FAILURES_TO_OPEN = 12
+FAILURES_TO_OPEN = 8
 
 
 class Throttle:
@@ -26,6 +26,7 @@ class Throttle:
         "credit",
         "fails_sooner",
         "failures",
+        "failures_in_all",
         "judged_from",
         "last_call",
         "last_limited",
@@ -37,6 +38,7 @@ class Throttle:
         self.admitted_before = admitted
         self.asked, self.served = float(overload.calls), float(overload.successes)
         self.failures = self.credit = 0.0
+        self.failures_in_all = 0
         self.fails_sooner = overload.failure_takes < success_takes
         """If so, a call counts as served from its admission until it fails."""
         self.memory = max(MEMORY_SECONDS, 2 * success_takes)
@@ -47,11 +49,11 @@ class Throttle:
         return min(1.0, (ADMITTED_PER_SUCCESS * self.served + SPARE_CALLS) / self.asked)
 
     def is_over(self, now: float) -> bool:
-        return now - self.last_limited >= ENDS_AFTER
+        return now - self.last_limited >= max(ENDS_AFTER, self.memory)
 
     def admits(self, now: float) -> bool:
         """Admitted calls are spaced evenly among the rejected ones."""
-        kept = max(math.exp((self.last_call - now) / self.memory), 1 - 1 / MEMORY_CALLS)
+        kept = max(math.exp(min(0.0, self.last_call - now) / self.memory), 1 - 1 / MEMORY_CALLS)
         self.asked, self.last_call = self.asked * kept + 1, now
         self.served, self.failures = self.served * kept, self.failures * kept
         if (share := self.share()) < 1:
@@ -80,9 +82,9 @@ class Throttle:
         if number <= self.admitted_before:
             return None
         self.served = max(0.0, self.served - self.fails_sooner)
-        self.failures += 1
+        self.failures, self.failures_in_all = self.failures + 1, self.failures_in_all + 1
         calls = self.failures + self.served
-        if now < self.judged_from or self.failures < FAILURES_TO_OPEN:
+        if now < self.judged_from or self.failures_in_all < FAILURES_TO_OPEN:
             return None
         if self.served >= LEAST_SUCCESS_RATIO * calls:
             return None

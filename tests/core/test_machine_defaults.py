@@ -1,0 +1,363 @@
+"""The machine under the default rule, wait and probes."""
+
+import pytest
+
+from tests.core.rig import Rig
+from tripwatch import Adaptive, Backoff, ConsecutiveFailures, State, StateChange
+from tripwatch.core.adaptive import Recovery
+from tripwatch.core.backoff import jitter_source
+from tripwatch.core.phases import Transition, admitted_share, outage_of, pressure
+
+OVERLOADED = "throttling: 11 of 14 calls failed, last: Boom"
+
+
+@pytest.fixture(autouse=True)
+def _no_jitter(monkeypatch):
+    monkeypatch.setattr(jitter_source, "random", lambda: 0)
+
+
+def default(**options):
+    """It has measured calls of 0.25 s, the last of them a second ago."""
+    rig = Rig(**{"trip": Adaptive(), "open_for": None, "probes": None} | options)
+    for _ in range(5):
+        rig.machine.latency.succeeded(rig.now - 1, 0.25)
+    return rig
+
+
+def throttled(**options):
+    rig = default(**options)
+    for step in "FFSFFSFFSFFFFF":
+        rig.last = rig.start()
+        (rig.fail if step == "F" else rig.succeed)(rig.last)
+    rig.throttle = rig.machine.phase.throttling.throttle
+    return rig
+
+
+def hung(**options):
+    """Calls begin a quarter of a second apart, and none is answered."""
+    rig = default(**options)
+    rig.calls = []
+    for _ in range(12):
+        rig.calls.append(rig.wait(0.25).start())
+    return rig
+
+
+def admitted(rig):
+    return next(call for call, refusal in iter(rig.ask, None) if refusal is None)
+
+
+# Throttling
+
+
+def test_throttling_has_a_start_and_an_end_and_the_circuit_stays_closed():
+    rig = throttled(shadow=True)
+    phase, numbers = rig.machine.phase, {"failures": 11, "calls": 14}
+    start = StateChange("db", State.CLOSED, State.CLOSED, OVERLOADED, "shadow", numbers=numbers)
+    assert rig.changes == [Transition(start, rig.last, outage_of(phase), 1000, True)]
+    assert (outage_of(phase).cause, outage_of(phase).since) == ("Boom", 1000)
+    assert pressure(phase, rig.now) == 1
+    assert admitted_share(phase, rig.now) == pytest.approx(7.6 / 14)
+    assert rig.machine.unwatched is None
+    assert [rig.refusal() for _ in range(3)] == [OVERLOADED, OVERLOADED, None]
+
+    call, _ = rig.wait(5).ask()
+    words = "no call needs rejecting"
+    end = StateChange("db", State.CLOSED, State.CLOSED, words, "shadow", rejected_calls=2)
+    assert rig.changes[1:] == [Transition(end, call, None, 1005, True)]
+    assert rig.machine.phase is rig.machine.unwatched is phase
+    assert (pressure(phase, rig.now), admitted_share(phase, rig.now)) == (0, 1)
+    assert outage_of(phase) is None
+
+
+def test_the_throttle_hears_how_calls_end():
+    rig = throttled()
+    rig.throttle.fails_sooner = False
+    rig.succeed(admitted(rig))
+    assert rig.throttle.served == 4
+    call, asked = admitted(rig), rig.throttle.asked
+    rig.machine.ignored(call, rig.now)
+    assert rig.throttle.asked < asked
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+def test_a_call_that_only_shadow_mode_let_in_shows_what_can_be_served(shadow):
+    rig = throttled(shadow=shadow)
+    rig.succeed(rig.ask()[0])
+    assert rig.throttle.served == 3 + shadow
+
+
+def test_a_throttled_circuit_opens_if_successes_stop():
+    rig = throttled()
+    while rig.wait(0.125).state == "closed":
+        rig.fail(last := admitted(rig))
+    end, trip = rig.changes[1:3]
+    assert end.is_throttling and trip.event.is_trip
+    assert (end.event.reason, end.cause, end.at) == (trip.event.reason, last, trip.at)
+
+
+def test_a_reset_or_a_new_rule_ends_throttling_but_other_settings_do_not():
+    rig = throttled()
+    rig.machine.close(rig.now, "reset", rig.last)
+    assert rig.changes[1][1:] == (rig.last, None, 1000, True) and rig.event.reason == "reset"
+    rig = throttled()
+    rig.reconfigure(slow_after=5)
+    assert len(rig.changes) == 1
+    rig.reconfigure(trip=ConsecutiveFailures(2))
+    assert (rig.event.reason, rig.changes[1].at) == ("the trip rule was changed", 1000)
+
+
+def test_a_ramp_and_a_throttle_both_hold_calls_back():
+    rig = default(ramp_up=10, probes=1).recovered()
+    rig.machine.phase.throttling = throttled().machine.phase.throttling
+    assert admitted_share(rig.machine.phase, rig.now) == pytest.approx(0.05 * 7.6 / 14)
+
+
+def test_rejections_are_counted_afresh_when_shadow_is_switched():
+    rig = default().trip()
+    outage = rig.machine.phase.outage
+    rig.refusal(), rig.refusal(), rig.reconfigure(slow_after=9)
+    assert outage.rejected == 2
+    rig.reconfigure(shadow=True), rig.refusal()
+    assert (outage.rejected, outage.call_gap(rig.now + 6)) == (1, 2)
+
+
+# Counting
+
+
+def test_ignored_calls_are_not_taken_for_successes():
+    rig = default()
+    for _ in range(8):
+        rig.machine.ignored(rig.start(), rig.now)
+        rig.fail()
+    assert rig.state == "open"
+
+
+def test_the_rule_is_told_how_long_failures_take():
+    rig = default()
+    call = rig.start()
+    rig.wait(8).fail(call)
+    assert rig.machine.phase.counter.failure_takes == 2
+
+
+def test_the_cause_is_the_commonest_error_since_the_pressure_was_last_zero():
+    rig = Rig(trip=ConsecutiveFailures(4), slow_after=1)
+    for error in ("Old", "Old", "Old", None, "New", "New", "New", "Last"):
+        rig.machine.failed(rig.start(), rig.now, error) if error else rig.succeed()
+    assert rig.machine.phase.outage.cause == "New"
+    rig = Rig(slow_after=1)
+    rig.start(), rig.start()
+    assert rig.wait(2).state == "open" and rig.machine.phase.outage.cause == "slow"
+
+
+@pytest.mark.parametrize(("script", "did_well"), [("SS", 1), ("FSS", 1), ("FFSS", 0), ("SFFSS", 1)])
+def test_the_rule_is_told_how_the_last_outage_went(script, did_well):
+    rig, failed_for = default().trip(), float("-inf")
+    for step in script:
+        (rig.wait(6).fail if step == "F" else rig.wait(6).succeed)()
+        failed_for = rig.now - 1000 if step == "F" else failed_for
+    assert rig.machine.phase.counter.recovery == Recovery(rig.now, failed_for, did_well, 0.25)
+
+
+# Silence
+
+
+def test_silence_opens_the_circuit_and_a_late_answer_closes_it():
+    rig = hung(ramp_up=10)
+    assert rig.wait(0.75).state == "closed"
+    call, reason = rig.wait(0.25).ask()
+    assert (reason, rig.event.numbers) == (
+        "no call was answered for 3.8 s",
+        {"unanswered_for": 3.8},
+    )
+    _, cause, outage, *_ = rig.changes[-1]
+    assert (cause, outage.cause, outage.since) == (call, "unanswered", rig.now)
+    assert outage.unanswered.silence is None
+    rig.fail(rig.calls[0])
+    rig.succeed(rig.calls[0])
+    assert rig.state == "open"
+    rig.succeed(rig.calls[1])
+    assert (rig.state, rig.event.reason) == ("closed", "a late answer came")
+    assert rig.changes[-1].cause is rig.calls[1] and rig.machine.phase.ramp
+
+
+def test_a_late_answer_withdraws_no_trip_for_failures():
+    rig = default()
+    call = rig.start()
+    rig.trip().succeed(call)
+    assert rig.state == "open"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda rig, call: rig.succeed(call),
+        lambda rig, call: rig.deliver(call),
+        lambda rig, call: rig.fail(call),
+        lambda rig, call: rig.machine.ignored(call, rig.now),
+        lambda rig, call: rig.machine.pause(call),
+        lambda rig, call: rig.machine.allow_silence(call),
+        lambda rig, call: rig.machine.forget_calls(),
+        lambda rig, call: rig.reconfigure(trip=ConsecutiveFailures(9)),
+    ],
+)
+def test_what_is_no_silence(answer):
+    rig = hung()
+    answer(rig, rig.calls[-1])
+    assert rig.wait(60).state == "closed"
+
+
+def test_a_resumed_call_waits_again():
+    rig = hung()
+    rig.machine.pause(rig.calls[-1])
+    rig.machine.resume(rig.calls[-1], rig.now)
+    assert rig.wait(1).state == "open"
+
+
+def test_only_the_default_rule_hears_silence_and_never_before_slow_after():
+    assert hung(trip=ConsecutiveFailures(2)).wait(60).state == "closed"
+    assert hung(slow_after=30).machine.phase.silence.hang_time == 30
+    rig = default()
+    rig.fail(), rig.succeed(), rig.start()
+    assert rig.machine.phase.silence.needed == 14
+
+
+def test_calls_just_after_a_success_are_not_watched_and_others_end_the_rest():
+    rig = default()
+    rig.succeed()
+    rig.machine.latency.last_success = rig.now
+    rig.start()
+    assert rig.machine.at_rest and rig.machine.phase.silence is None
+    rig.wait(0.02).start()
+    assert rig.machine.at_rest is False and rig.machine.phase.silence
+
+
+def test_a_silence_that_ended_well_is_normal_unless_its_call_is_stale():
+    for is_stale, hang_time in ((False, 10), (True, 2)):
+        rig = default()
+        call = rig.start()
+        if is_stale:
+            rig.machine.close(rig.now, "reset"), rig.start()
+        rig.wait(5).succeed(call)
+        assert rig.machine.latency.hang_time(rig.now) == hang_time
+
+
+# The default wait and probes
+
+
+def test_the_wait_follows_the_traffic_and_carries_on_after_a_quick_relapse():
+    rig = default().trip()
+    assert rig.retry_after == pytest.approx(0.1)
+    rig.refusal(), rig.wait(1).fail()
+    assert rig.retry_after == 1
+    for healthy_for, rounds in ((3, 2), (3.5, 0)):
+        rig.wait(5).succeed(), rig.succeed()
+        rig.wait(healthy_for).machine.phase.counter.recovery = None
+        assert rig.trip().machine.failed_rounds == rounds
+
+
+def test_probes_take_turns_but_not_behind_one_that_hangs():
+    rig = default().trip().wait(0.5)
+    first = rig.start()
+    assert rig.wait(1.5).refusal()
+    rig.wait(0.5).succeed()
+    rig.succeed()
+    assert rig.state == "closed" and first.phase.passed == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "idle"), [({"open_for": 0.5}, 0.5), ({"probes": 2}, 0.5), ({}, 1.125)]
+)
+def test_two_go_at_once_after_idle_time_or_with_settings(options, idle):
+    rig = default(**options).trip().wait(idle)
+    assert [bool(rig.refusal()) for _ in range(3)] == [False, False, True]
+    assert bool(rig.wait(2).refusal()) == bool(options)
+
+
+@pytest.mark.parametrize(
+    ("others", "probes", "rest"), [(0, None, 20), (1, None, 5), (3, 2, 5), (0, 2, 20), (2, None, 5)]
+)
+def test_slow_probes_leave_two_callers_in_three_free(others, probes, rest):
+    rig = default(probes=probes)
+    rig.in_flight += [None] * others
+    probe = rig.trip().wait(0.5).start()
+    rig.wait(10).fail(probe)
+    assert rig.retry_after == rest
+
+
+def test_that_interval_also_holds_behind_a_probe_that_hangs_but_only_for_the_default_wait():
+    rig = default()
+    probe = rig.trip().wait(0.5).start()
+    rig.wait(10).fail(probe)
+    rig.wait(20).start()
+    assert rig.wait(29).refusal()
+    rig.wait(1).start()
+    rig = default(open_for=Backoff(), probes=1, probe_timeout=2)
+    probe = rig.trip().wait(0.5).start()
+    rig.wait(10).fail(probe)
+    for pause in (20, 2, 2):
+        rig.wait(pause).start()
+
+
+def test_probes_that_are_known_to_time_out_are_not_spaced_ever_further():
+    rig = default()
+    rig.in_flight += [None] * 100
+    probe = rig.trip().wait(0.5).start()
+    rig.wait(30).fail(probe)
+    rig.wait(5).start()
+    for _ in range(18):
+        rig.wait(2).start()
+    assert rig.wait(2).refusal()
+
+
+# Streams
+
+
+def on_trial(lasted=3, **options):
+    """The circuit was opened by a stream that broke, and one probe has given an item."""
+    rig = Rig(trip=ConsecutiveFailures(1), **options)
+    rig.deliver(broken := rig.start())
+    rig.wait(lasted).fail(broken)
+    rig.probe = rig.wait(10).start()
+    rig.deliver(rig.probe)
+    return rig
+
+
+@pytest.mark.parametrize(("lasted", "trial"), [(3, 6), (0.25, 2), (20, 30)])
+def test_after_streams_broke_one_must_last_twice_as_long_to_pass(lasted, trial):
+    rig = on_trial(lasted)
+    assert rig.wait(trial - 0.25).refusal()
+    assert rig.wait(0.25).state == "closed" and rig.changes[-1].cause is rig.probe
+    assert rig.changes[-1].at == rig.now
+
+
+def test_a_stream_on_trial_passes_once_when_it_ends_well_or_is_left():
+    for end in ("succeeded", "ignored"):
+        rig = on_trial()
+        getattr(rig.machine, end)(rig.probe, rig.now)
+        assert rig.state == "closed" and rig.changes[-1][1::2] == (rig.probe, rig.now)
+    rig = on_trial(probes=2)
+    assert rig.wait(6).state == rig.wait(1).state == "half_open"
+    rig.succeed(rig.probe)
+    assert rig.state == "half_open"
+
+
+def test_a_stream_on_trial_that_is_gone_frees_its_slot():
+    for forget in (lambda rig: rig.machine.released(rig.probe), lambda r: r.machine.forget_calls()):
+        forget(rig := on_trial())
+        assert (rig.refusal(), rig.wait(20).state) == (None, "half_open")
+
+
+def test_the_trial_follows_the_last_failure():
+    rig = on_trial()
+    rig.wait(5).fail(rig.probe)
+    assert rig.machine.phase.outage.stream_trial == 10
+    rig.wait(10).fail()
+    rig.deliver(rig.wait(10).start())
+    assert rig.state == "closed"
+
+
+def test_a_late_first_item_is_no_break():
+    rig = Rig(trip=ConsecutiveFailures(1), slow_after=1)
+    call = rig.start()
+    rig.wait(2).deliver(call)
+    assert rig.machine.phase.outage.stream_trial == 0
