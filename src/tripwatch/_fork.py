@@ -3,12 +3,17 @@ that one of them held would stay taken for ever.
 """
 
 import os
+import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Generic, Protocol, TypeVar
 from weakref import WeakSet
 
 T = TypeVar("T")
+
+_SUBPROCESS_MODULES = "subprocess", "gevent.subprocess"
 
 
 class Resettable(Protocol):
@@ -26,10 +31,49 @@ def reset_after_fork(thing: Resettable) -> None:
 def on_fork(in_child: Callable[[], object], **hooks: Callable[[], object]) -> None:
     """Call a function in each child, after all objects are reset. It may start threads.
 
-    `hooks` are the other arguments of `os.register_at_fork`.
+    It is not called in a child of `subprocess`. `hooks` are the other arguments of
+    `os.register_at_fork`.
     """
     if hasattr(os, "register_at_fork"):  # Windows cannot fork.
-        os.register_at_fork(after_in_child=in_child, **hooks)
+        os.register_at_fork(after_in_child=unless_subprocess(in_child), **hooks)
+
+
+@contextmanager
+def guarding_sdk_hooks() -> Iterator[None]:
+    """Make OpenTelemetry's objects in this block, and their fork hooks skip `subprocess` too."""
+    if not hasattr(os, "register_at_fork"):
+        yield
+        return
+    original = os.register_at_fork
+
+    def register(**hooks: Callable[[], object]) -> None:
+        in_child = hooks.get("after_in_child")
+        if in_child and str(getattr(in_child, "__module__", "")).startswith("opentelemetry."):
+            hooks["after_in_child"] = unless_subprocess(in_child)
+        original(**hooks)
+
+    os.register_at_fork = register  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        os.register_at_fork = original
+
+
+def unless_subprocess(hook: Callable[[], object]) -> Callable[[], object]:
+    """A child of `subprocess` is about to run another program, so it needs no threads.
+
+    Under gevent they would do harm. A hook that waits for one lets the application's greenlets run
+    in the child, where they use the parent's connections.
+    """
+
+    def guarded() -> None:
+        caller = sys._getframe().f_back
+        while caller and caller.f_globals.get("__name__") == "gevent.os":
+            caller = caller.f_back
+        if not caller or caller.f_globals.get("__name__") not in _SUBPROCESS_MODULES:
+            hook()
+
+    return guarded
 
 
 class PerProcess(Generic[T]):
@@ -54,7 +98,10 @@ class ForkSafeLock(PerProcess["threading.RLock"]):
 
 def _reset_all() -> None:
     for thing in list(_resettable):
-        thing.after_fork()
+        try:
+            thing.after_fork()
+        except Exception:  # The others still need their new locks.
+            traceback.print_exc()
 
 
 on_fork(_reset_all)

@@ -176,7 +176,7 @@ def test_a_parent_is_a_worker_only_while_it_makes_calls_or_has_no_children(start
     assert eventually(lambda: circuits(run))["prices"]["processes"] == {"closed": 1}
     assert [path.name.split("-")[0] for path in run_folder.glob("*/*")] == [str(parent.pid)]
     # This child runs the fork hooks too, and then becomes another program.
-    parent.do("import subprocess; subprocess.Popen(['sleep', '99'], preexec_fn=int)")
+    parent.do("os.fork() or os.execlp('sleep', 'sleep', '99')")
     assert eventually(lambda: circuits(run))["prices"]["processes"] == {"closed": 1}
     parent.do("fork(); call(prices)")
     assert circuits(run)["prices"]["processes"] == {"closed": 2}

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tripwatch._exit import on_exit
-from tripwatch._fork import ForkSafeLock, on_fork
+from tripwatch._fork import ForkSafeLock, on_fork, unless_subprocess
 from tripwatch._threads import start_thread
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.breaker.sharing import SharedCircuit, on_new_circuit
@@ -81,7 +81,7 @@ class Agent:
         for circuit in live_circuits():
             self._track(circuit)
         self._start()
-        on_fork(self._start, after_in_parent=self._leave_the_event_loop)
+        on_fork(self._start, after_in_parent=unless_subprocess(self._leave_the_event_loop))
         on_exit(self.stop)
 
     # The socket

@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
-from tripwatch._fork import on_fork, reset_after_fork
+from tripwatch._fork import guarding_sdk_hooks, on_fork, reset_after_fork
 from tripwatch.control import sockets
 from tripwatch.control.agent import Agent, start_agent
 from tripwatch.export import sdk, slots
@@ -33,6 +33,7 @@ CHILD_DELAY = 1.5
 BIND_ATTEMPTS = 5
 
 
+@guarding_sdk_hooks()
 def serve_beside_global_provider(service_name: str, host: str, port: int) -> None:
     """For an application whose meter provider is already set. It shows tripwatch's metrics."""
     opened = Port(start_agent(service_name), host, port)
@@ -127,7 +128,7 @@ class SharedPort:
 
     def after_fork(self) -> None:
         """The child saves nothing until the other fork hooks have cleared the parent's metrics."""
-        del self._agent.handlers[f"save {self._name}"]
+        self._agent.handlers.pop(f"save {self._name}", None)
         self._saver.close()
         self._clients = set()
         self._accepts_from = time.monotonic() + CHILD_DELAY

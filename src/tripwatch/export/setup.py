@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from structlog.typing import Processor
 
 from tripwatch._extras import needs_extra
+from tripwatch._fork import guarding_sdk_hooks
 from tripwatch.control.agent import Agent, start_agent
 from tripwatch.export import sdk, variables
 from tripwatch.export.exporters import ExitFlush, load_exporters
@@ -29,6 +30,7 @@ _ports: set[int] = set()
 """Open already. A module that is imported twice, as under uvicorn, asks again."""
 
 
+@guarding_sdk_hooks()
 def setup_telemetry(
     service_name: str,
     *,
