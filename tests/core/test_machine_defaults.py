@@ -112,13 +112,15 @@ def test_a_ramp_and_a_throttle_both_hold_calls_back():
     assert admitted_share(rig.machine.phase, rig.now) == pytest.approx(0.05 * 7.6 / 14)
 
 
-def test_rejections_are_counted_afresh_when_shadow_is_switched():
+def test_rejections_are_counted_afresh_after_a_fork_or_a_switch_of_shadow():
     rig = default().trip()
     outage = rig.machine.phase.outage
     rig.refusal(), rig.refusal(), rig.reconfigure(slow_after=9)
     assert outage.rejected == 2
     rig.reconfigure(shadow=True), rig.refusal()
     assert (outage.rejected, outage.call_gap(rig.now + 6)) == (1, 2)
+    rig.machine.forget_calls()
+    assert (outage.rejected, outage.call_gap(rig.now + 6)) == (0, 2)
 
 
 # Counting

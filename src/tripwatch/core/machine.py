@@ -451,7 +451,7 @@ class Machine:
         phase = self.phase
         if policy.shadow != old.shadow and (outage := outage_of(phase)):
             # Calls that would have been rejected must not be added to calls that were.
-            outage.other_calls, outage.rejected = outage.other_calls + outage.rejected, 0
+            outage.restart_rejected()
         if policy.slow_after is None:
             self.watched.clear()
         elif old.slow_after is None:
@@ -469,8 +469,10 @@ class Machine:
             self._recover(phase, now, None)
 
     def forget_calls(self) -> None:
-        """After a fork: the calls under way are the parent's."""
+        """After a fork: the calls under way, and the rejections so far, are the parent's."""
         phase = self.phase
+        if outage := outage_of(phase):
+            outage.restart_rejected()
         self.watched.clear()
         if isinstance(phase, Closed):
             phase.silence = None

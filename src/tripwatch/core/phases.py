@@ -55,7 +55,7 @@ class Outage:
     numbers: dict[str, float] = field(default_factory=dict)
     """What the trip rule had counted."""
     other_calls: int = 0
-    """Probes, and what was rejected before `shadow` was last switched."""
+    """Probes, and what was rejected before a fork or a switch of `shadow`."""
     passed: int = 0
     failed: int = 0
     probes: dict[CallRecord, None] = field(default_factory=dict)
@@ -70,6 +70,9 @@ class Outage:
     """How long a stream must last to pass a probe, if streams broke after their first item."""
     unanswered: "Closed | None" = None
     """The phase that ended in silence. A success from it shows that the trip was mistaken."""
+
+    def restart_rejected(self) -> None:
+        self.other_calls, self.rejected = self.other_calls + self.rejected, 0
 
     def call_gap(self, now: float) -> float:
         return (now - self.since) / max(1, self.rejected + self.other_calls)
