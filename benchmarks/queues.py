@@ -3,6 +3,7 @@
 Elapsed time, since most of it is spent waiting for a disk or a broker.
 """
 
+import logging
 import os
 import sqlite3
 import tempfile
@@ -84,6 +85,7 @@ def measure(kind, filled):
 
 
 def main():
+    logging.disable()  # Each round forces a circuit open, which is logged.
     with tempfile.TemporaryDirectory() as folder:
         rows = list(measure("SQLite", partial(sqlite_queue, folder)))
         if "RABBITMQ4_PREFIX" not in os.environ:
