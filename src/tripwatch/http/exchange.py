@@ -214,8 +214,12 @@ class Exchange:
             permit.fail(None, retry_after(headers), error_type=str(status))
             return
         is_final = is_complete or status == 101  # What follows an upgrade is not HTTP.
-        wait = retry_after(headers) if permit.judges_results else None
-        permit.record_result(response, retry_after=wait, final=is_final)
+        if permit.judges_results:
+            permit.record_result(response, retry_after=retry_after(headers), final=is_final)
+        elif is_final:
+            permit.succeed()
+        else:
+            permit.first_item()
         self.awaits_body = not (is_final or permit.settled)
 
     def record_end(self) -> None:
