@@ -1,8 +1,10 @@
 """The guarded clients behind one async face, so that each test runs over all of them."""
 
 import asyncio
+import inspect
 import ssl
 from contextlib import asynccontextmanager
+from functools import wraps
 from typing import NamedTuple
 
 import aiohttp
@@ -12,6 +14,7 @@ import pytest
 import requests
 import urllib3
 
+from tests.http.server import Server
 from tripwatch.http.aiohttp import BreakerMiddleware
 from tripwatch.http.httpx import AsyncBreakerTransport, BreakerTransport
 from tripwatch.http.requests import BreakerAdapter
@@ -181,3 +184,45 @@ CLIENTS = [Httpx, AsyncHttpx, Httpx2, AsyncHttpx2, Requests, Aiohttp]
 def only(*kinds):
     """Run a test over these clients alone."""
     return pytest.mark.parametrize("client_for", kinds, indirect=True)
+
+
+@asynccontextmanager
+async def clients_of(kind):
+    """Gives a function that makes clients of this kind, and closes them all."""
+    made = []
+
+    def client_for(breakers, **options):
+        made.append(kind(breakers, **options))
+        return made[-1]
+
+    try:
+        yield client_for
+    finally:
+        for client in made:
+            await client.close()
+
+
+def at_once(*kinds):
+    """Run a test that waits out real time over these clients together, each with its own server."""
+
+    def decorate(test):
+        async def run_one(kind, fixtures):
+            try:
+                with Server() as server:
+                    async with clients_of(kind) as client_for:
+                        await test(client_for=client_for, server=server, **fixtures)
+            except BaseException as error:
+                error.add_note(f"with the client {kind.__name__}")
+                raise
+
+        @wraps(test)
+        async def run(**fixtures):
+            async with asyncio.TaskGroup() as tasks:
+                for kind in kinds:
+                    tasks.create_task(run_one(kind, fixtures))
+
+        # pytest must not fill in the first two, which are `client_for` and `server`.
+        run.__signature__ = inspect.Signature([*inspect.signature(test).parameters.values()][2:])
+        return run
+
+    return decorate

@@ -1,12 +1,14 @@
+import gc
 import os
 import socket
+import ssl
 from functools import cache
 
 import boto3
 import pytest
 from botocore.config import Config
 
-from tests.http.clients import CLIENTS
+from tests.http.clients import CLIENTS, clients_of
 from tests.http.providers import aws_variables
 from tests.http.server import Server
 
@@ -15,6 +17,13 @@ from tests.http.server import Server
 def no_proxies(monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch):
+    """No server here has a certificate, and loading the usual ones is most of a client's cost."""
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *args, **kwargs: None)
+    monkeypatch.setattr(ssl.SSLContext, "set_default_verify_paths", lambda self: None)
 
 
 @pytest.fixture
@@ -64,12 +73,13 @@ def aws_client(aws_environment, server):
 
 @pytest.fixture(params=CLIENTS)
 async def client_for(request):
-    made = []
+    async with clients_of(request.param) as client_for:
+        yield client_for
 
-    def client_for(breakers, **options):
-        made.append(request.param(breakers, **options))
-        return made[-1]
 
-    yield client_for
-    for client in made:
-        await client.close()
+@pytest.fixture
+def quick_collections():
+    """Keeps `gc.collect` away from what was made before the test, such as all the SDKs."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import boto3
+import botocore.loaders
+import botocore.session
+
 from tests.http.server import Server
 from tests.test_docs import ROOT, examples
 
@@ -72,6 +76,16 @@ def anthropic_events(*texts):
     ]
 
 
+# Loading the service models is most of the cost of a client, so the sessions share them.
+_AWS_MODELS = botocore.loaders.create_loader()
+
+
+def new_aws_session():
+    session = botocore.session.get_session()
+    session.register_component("data_loader", _AWS_MODELS)
+    return boto3.Session(botocore_session=session)
+
+
 @contextmanager
 def recipes():
     """The names that the page defines, beside the three servers that its clients talk to."""
@@ -87,7 +101,7 @@ def recipes():
         names = {"__name__": "recipes"}
         with (
             mock.patch.dict(os.environ, environment, clear=True),
-            mock.patch("boto3.DEFAULT_SESSION", None),
+            mock.patch("boto3.DEFAULT_SESSION", new_aws_session()),
         ):
             exec(examples(PAGE), names)
             page = SimpleNamespace(

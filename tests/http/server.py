@@ -1,5 +1,6 @@
 """A real HTTP server on loopback, whose next answers a test chooses."""
 
+import socket
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -83,10 +84,12 @@ class Server(ThreadingHTTPServer):
         self.answer = lambda handler: [step(handler) for step in steps]
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
         return self
 
     def __exit__(self, *error):
         self.released.set()
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # On Linux this wakes `serve_forever` at once.
         self.shutdown()
         self.server_close()

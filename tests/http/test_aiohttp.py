@@ -1,6 +1,7 @@
 """What is particular to aiohttp."""
 
 import asyncio
+from functools import partial
 
 import aiohttp
 import pytest
@@ -8,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from tests.http.clients import Aiohttp, only
-from tests.http.server import Handler
+from tests.http.server import Handler, Server
 from tests.support import counts, fail
 from tripwatch import CircuitOpenError
 from tripwatch.http.aiohttp import BreakerMiddleware
@@ -28,23 +29,17 @@ async def test_its_own_retry_is_a_second_call_and_can_be_rejected(client_for, se
     assert isinstance(rejection.value.os_error, ConnectionRefusedError)
 
 
-@pytest.mark.parametrize(
-    ("step", "outcome"),
-    [
-        (lambda handler: None, "timeout"),
-        (Handler.begin_body, "timeout"),
-        (lambda handler: handler.begin_body(chunked=True), "ignored"),
-    ],
-    ids=["head", "sized body", "stream"],
-)
-async def test_the_total_timeout_counts_unless_it_ends_a_stream(
-    client_for, server, make_breaker, step, outcome
-):
-    breaker = make_breaker()
-    server.does(step, Handler.hang)
-    with pytest.raises(TimeoutError):
-        await client_for(breaker).fetch(server.url, total=1)
-    assert counts(breaker) == {outcome: 1}
+async def test_the_total_timeout_counts_unless_it_ends_a_stream(client_for, make_breaker):
+    async def counts_after(step):
+        breaker = make_breaker()
+        with Server() as server, pytest.raises(TimeoutError):
+            server.does(step, Handler.hang)
+            await client_for(breaker).fetch(server.url, total=1)
+        return counts(breaker)
+
+    steps = lambda _: None, Handler.begin_body, partial(Handler.begin_body, chunked=True)
+    head, sized_body, stream = await asyncio.gather(*map(counts_after, steps))
+    assert (head, sized_body, stream) == ({"timeout": 1}, {"timeout": 1}, {"ignored": 1})
 
 
 async def test_a_break_in_a_streamed_body_counts(client_for, server, make_breaker):

@@ -5,7 +5,8 @@ import select
 import socketserver
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import httpx
 import httpx2
@@ -50,49 +51,57 @@ class Http2Handler(socketserver.BaseRequestHandler):
                 self.h2.send_data(event.stream_id, b"fine", end_stream=True)
 
 
-@pytest.fixture
-def server():
+@contextmanager
+def http2_server():
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Http2Handler) as server:
         server.daemon_threads, server.connections = True, 0
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        yield server
-        server.shutdown()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
-@pytest.fixture(params=[httpx.Client, httpx.AsyncClient, httpx2.Client, httpx2.AsyncClient])
-async def send(request, server, routes):
-    url = f"http://127.0.0.1:{server.server_address[1]}"
-    client = request.param(
-        http1=False, http2=True, verify=NO_CERTIFICATES, base_url=url, timeout=60
-    )
-    guard_client(client, routes, key=lambda request: request.url.path)
-    if hasattr(client, "aclose"):
-        async with client:
-            yield client.request
-    else:
-        with client:
-            yield lambda *args, **kwargs: asyncio.to_thread(client.request, *args, **kwargs)
+async def with_each_client(check):
+    """Run `check(send, server, routes)` for the four clients together, since each takes time."""
 
+    async def with_client(kind):
+        with http2_server() as server:
+            url, routes = f"http://127.0.0.1:{server.server_address[1]}", BreakerGroup("routes")
+            client = kind(http1=False, http2=True, verify=NO_CERTIFICATES, base_url=url, timeout=60)
+            guard_client(client, routes, key=lambda request: request.url.path)
+            if hasattr(client, "aclose"):
+                async with client:
+                    await check(client.request, server, routes)
+            else:
+                with client:
+                    await check(partial(asyncio.to_thread, client.request), server, routes)
 
-@pytest.fixture
-def routes():
-    return BreakerGroup("routes")
+    async with asyncio.TaskGroup() as tasks:
+        for kind in (httpx.Client, httpx.AsyncClient, httpx2.Client, httpx2.AsyncClient):
+            tasks.create_task(with_client(kind))
 
 
 @pytest.mark.parametrize("path", ["/head", "/body"])
-async def test_a_hung_request_ends_while_others_share_its_connection(send, server, routes, path):
-    routes[path].reconfigure(timeout=0.5)
-    await send("GET", "/")
-    hung = asyncio.ensure_future(send("GET", path))
-    async with asyncio.timeout(20):
-        while not hung.done():
-            assert (await send("GET", "/")).text == "fine"
-            await asyncio.sleep(0.01)
-    assert isinstance(hung.exception(), httpx.ReadTimeout | httpx2.ReadTimeout)
-    assert (await send("GET", "/")).text == "fine"
-    assert (counts(routes[path]), server.connections) == ({"timeout": 1}, 1)
+async def test_a_hung_request_ends_while_others_share_its_connection(path):
+    async def check(send, server, routes):
+        routes[path].reconfigure(timeout=0.5)
+        await send("GET", "/")
+        hung = asyncio.ensure_future(send("GET", path))
+        async with asyncio.timeout(20):
+            while not hung.done():
+                assert (await send("GET", "/")).text == "fine"
+                await asyncio.sleep(0.01)
+        assert isinstance(hung.exception(), httpx.ReadTimeout | httpx2.ReadTimeout)
+        assert (await send("GET", "/")).text == "fine"
+        assert (counts(routes[path]), server.connections) == ({"timeout": 1}, 1)
+
+    await with_each_client(check)
 
 
-async def test_an_upload_that_makes_progress_may_outlast_the_timeout(send, routes):
-    routes["/"].reconfigure(timeout=0.5)
-    assert (await send("POST", "/", content=bytes(30 * 2**14))).text == "fine"
+async def test_an_upload_that_makes_progress_may_outlast_the_timeout():
+    async def check(send, server, routes):
+        routes["/"].reconfigure(timeout=0.5)
+        assert (await send("POST", "/", content=bytes(30 * 2**14))).text == "fine"
+
+    await with_each_client(check)

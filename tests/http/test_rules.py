@@ -14,7 +14,7 @@ import pytest
 from structlog.contextvars import bound_contextvars
 
 from tests.contract import call_logs, call_spans
-from tests.http.clients import Aiohttp, AsyncHttpx, Httpx, Requests, only
+from tests.http.clients import CLIENTS, Aiohttp, AsyncHttpx, at_once, only
 from tests.http.server import Handler, Server
 from tests.support import counts, fail
 from tripwatch import (
@@ -25,8 +25,6 @@ from tripwatch import (
 )
 from tripwatch.fallbacks import LastGood, fallback
 
-# These tests wait out real time, and httpx2 runs the same code as httpx.
-without_httpx2 = only(Httpx, AsyncHttpx, Requests, Aiohttp)
 framings = pytest.mark.parametrize(
     "begin", [Handler.begin_body, partial(Handler.begin_body, chunked=True)], ids=["size", "chunks"]
 )
@@ -249,6 +247,7 @@ async def test_a_response_closed_unread_is_a_success(client_for, server, make_br
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.usefixtures("quick_collections")
 async def test_a_response_dropped_unread_gives_its_place_back(client_for, server, make_breaker):
     breaker = make_breaker()
     await client_for(breaker).start(server.url)
@@ -267,6 +266,7 @@ async def test_a_response_without_a_body_is_a_success(client_for, server, make_b
 
 @pytest.mark.parametrize(("ours", "theirs"), [(0.1, None), (0.1, 600), (600, 0.1), (None, 0.1)])
 @pytest.mark.parametrize("steps", [[], [Handler.begin_body]], ids=["head", "body"])
+@at_once(*CLIENTS)
 async def test_silence_ends_at_the_shorter_timeout(
     client_for, server, make_breaker, ours, theirs, steps
 ):
@@ -280,7 +280,7 @@ async def test_silence_ends_at_the_shorter_timeout(
 
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize(("status", "outcome"), [(200, "timeout"), (503, "failure")])
-@without_httpx2
+@at_once(*CLIENTS)
 async def test_a_trickled_body_is_cut_off(
     client_for, server, make_breaker, chunked, status, outcome
 ):
@@ -293,6 +293,7 @@ async def test_a_trickled_body_is_cut_off(
 
 
 @framings
+@at_once(*CLIENTS)
 async def test_a_body_that_comes_in_time_is_whole_and_keeps_its_connection(
     client_for, server, make_breaker, begin
 ):
@@ -304,7 +305,7 @@ async def test_a_body_that_comes_in_time_is_whole_and_keeps_its_connection(
 
 
 @pytest.mark.parametrize("headers", [{"Transfer-Encoding": "chunked"}, {"Connection": "close"}])
-@without_httpx2
+@at_once(*CLIENTS)
 async def test_a_quiet_stream_is_not_cut_short(client_for, server, make_breaker, headers):
     def events(handler):
         handler.head(200, headers)
@@ -317,6 +318,7 @@ async def test_a_quiet_stream_is_not_cut_short(client_for, server, make_breaker,
 
 
 @pytest.mark.parametrize(("chunked", "ours", "theirs"), [(False, 0.1, None), (True, 600, 0.1)])
+@at_once(*CLIENTS)
 async def test_a_stalled_download_ends_and_a_stream_keeps_its_callers_timeout(
     client_for, server, make_breaker, chunked, ours, theirs
 ):
@@ -328,7 +330,7 @@ async def test_a_stalled_download_ends_and_a_stream_keeps_its_callers_timeout(
     assert counts(breaker) == {"timeout": 1}
 
 
-@without_httpx2
+@at_once(*CLIENTS)
 async def test_a_slow_reader_of_a_large_body_is_not_timed_out(client_for, server, make_breaker):
     breaker = make_breaker(timeout=1)
     server.replies(body=bytes(8_000_000))
