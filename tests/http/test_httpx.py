@@ -144,6 +144,16 @@ def test_a_download_that_breaks_while_it_is_uploaded_counts_against_its_source(s
     assert [counts(hosts[key]) for key in hosts] == [{"failure": 1}, {"ignored": 1}]
 
 
+def test_a_hook_can_still_correct_the_content_encoding(server, make_breaker):
+    breaker, hooks = (
+        make_breaker(),
+        {"response": [lambda each: each.headers.pop("Content-Encoding")]},
+    )
+    server.replies(headers={"Content-Encoding": "gzip"})
+    with guard_client(httpx.Client(event_hooks=hooks), breaker) as client:
+        assert (client.get(server.url).text, counts(breaker)) == ("fine", {"success": 1})
+
+
 def test_a_transport_of_the_other_kind_is_refused(make_breaker):
     with pytest.raises(TypeError, match=r"give an httpx\.AsyncBaseTransport"):
         AsyncBreakerTransport(make_breaker(), httpx.BaseTransport())

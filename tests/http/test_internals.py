@@ -1,5 +1,7 @@
 """The private attributes that the adapters use. A failure here means that a library has changed."""
 
+import gzip
+
 import aiohttp
 import httpx
 import httpx2
@@ -22,6 +24,14 @@ def test_an_httpx_clients_transports(package, kind):
         assert internals.transport_for(client, package.URL(url)) is wrapper
 
 
+@pytest.mark.parametrize("package", [httpx, httpx2])
+def test_an_httpx_responses_decoder(package):
+    plain = package.Response(200, content=b"body")
+    packed = package.Response(200, headers={"Content-Encoding": "gzip"}, content=gzip.compress(b""))
+    assert internals.decompressor_of(plain) is None
+    assert callable(internals.decompressor_of(packed).decode)
+
+
 def test_a_urllib3_responses_socket_and_pool(server):
     server.does(lambda handler: handler.head(200, {"Connection": "close"}), Handler.hang)
     with urllib3.HTTPConnectionPool("127.0.0.1", server.port) as pool:
@@ -31,7 +41,8 @@ def test_a_urllib3_responses_socket_and_pool(server):
         response.close()
 
 
-async def test_an_aiohttp_requests_pool_and_traces(server):
+@pytest.mark.parametrize("limit", ["limit", "limit_per_host"])
+async def test_an_aiohttp_requests_pool_and_traces(server, limit):
     async def look(request, handler):
         seen.append((internals.must_wait_for_pool(request), len(internals.traces_of(request))))
         response = await handler(request)
@@ -42,7 +53,7 @@ async def test_an_aiohttp_requests_pool_and_traces(server):
     server.does(Handler.begin_body, Handler.hang)
     async with (
         aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=1),
+            connector=aiohttp.TCPConnector(**{limit: 1}),
             middlewares=[look],
             trace_configs=[aiohttp.TraceConfig()],
         ) as session,

@@ -10,6 +10,7 @@ import pytest
 import requests
 from celery import Celery
 
+from tests.http.clients import CLIENTS, at_once
 from tests.http.server import Handler
 from tests.support import counts, fail, run_python
 from tripwatch import BreakerGroup, CircuitOpenError, ConsecutiveFailures, RejectedError
@@ -104,6 +105,7 @@ SCENES = {
 
 
 @pytest.mark.parametrize(("steps", "options"), SCENES.values(), ids=SCENES)
+@at_once(*CLIENTS)
 async def test_a_shadow_breaker_changes_nothing(client_for, server, make_breaker, steps, options):
     async def outcome(client):
         server.replies()

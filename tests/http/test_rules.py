@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import gc
+import gzip
 import pickle
 import time
 from functools import partial
@@ -208,6 +209,17 @@ async def test_a_body_that_breaks_is_a_failure(client_for, server, make_breaker,
         with pytest.raises(client.error):
             await client.fetch(server.url)
     assert (counts(breaker), breaker.state) == ({"failure": 3}, "open")
+
+
+async def test_a_body_that_fails_to_decompress_is_a_failure(client_for, server, make_breaker):
+    breaker = make_breaker()
+    client = client_for(breaker)
+    server.replies(body=gzip.compress(b"fine"), headers={"Content-Encoding": "gzip"})
+    assert await client.fetch(server.url) == (200, b"fine")
+    server.replies(body=b"this is not gzip", headers={"Content-Encoding": "gzip"})
+    with pytest.raises(client.error):
+        await client.fetch(server.url)
+    assert counts(breaker) == {"success": 1, "failure": 1}
 
 
 @framings

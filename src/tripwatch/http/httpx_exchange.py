@@ -1,11 +1,14 @@
 """One request through httpx or httpx2, which have the same interface but share no class."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any
 
 from tripwatch import CircuitOpenError, ConcurrencyLimitError
+from tripwatch.http import internals
 from tripwatch.http.exchange import LATE_BODY, Exchange, Proxy, Router, shorter
 
 # HTTP/2 sends this many bytes of an upload before it must wait for the server to ask for more.
@@ -65,6 +68,7 @@ class HttpxExchange(Exchange):
         response.request = self._request  # The client sets it too late for `failure_if`.
         if not response.is_closed:
             response.stream = self._library.body(response.stream, self)
+            self._response = weakref.ref(response)
             if self.timeout is not None:
                 self._limit_body(response)
         self.record_head(response, response.status_code, response.headers, response.is_closed)
@@ -77,6 +81,28 @@ class HttpxExchange(Exchange):
         if type(response) is self._library.module.Response:
             response.__class__ = self._library.unread_response
             response.extensions[__name__] = timeouts, self.time_for_body()
+
+    def watch_decompression(self) -> None:
+        """httpx decompresses above the transport. Call this once the body is being read."""
+        if decoder := internals.decompressor_of(self._response()):
+            decoder.decode = partial(self._decode, decoder.decode)
+
+    def _decode(self, decode: Any, data: bytes) -> Any:
+        try:
+            decoded = decode(data)
+        except Exception as error:
+            self.record_error(error)
+            raise
+        return decoded if isinstance(decoded, bytes) else self.watch(decoded)  # httpx2's is lazy.
+
+    def watch(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        try:
+            for chunk in chunks:
+                self.timeouts.note_chunk()
+                yield chunk
+        except BaseException as error:
+            self.record_error(error)
+            raise
 
     def judge(self, error: Exception) -> None:
         httpx, callers = self._library.module, dict(self.timeouts.callers)
@@ -179,16 +205,12 @@ class _Upload(Proxy):
 
 
 class _Body(Proxy):
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            for chunk in self._target:
-                self._exchange.timeouts.note_chunk()
-                yield chunk
-        except BaseException as error:
-            self._exchange.record_error(error)
-            raise
+    def __iter__(self) -> Any:
+        self._exchange.watch_decompression()
+        return self._exchange.watch(self._target)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._exchange.watch_decompression()
         chunks = aiter(self._target)
         try:
             async for chunk in chunks:

@@ -25,6 +25,12 @@ def transport_for(client: Any, url: object) -> Any:
     return client._transport_for_url(url)
 
 
+def decompressor_of(response: Any) -> Any:
+    """The decoder that a response has chosen for its body, or None if it has none to run."""
+    decoder = getattr(response, "_decoder", None)
+    return None if type(decoder).__name__ == "IdentityDecoder" else decoder
+
+
 # urllib3
 
 
