@@ -84,7 +84,10 @@ class FailureCount(TripRule):
 
 @dataclass(frozen=True, init=False)
 class FailureRate(TripRule):
-    """Opens when `ratio` or more of the `last` calls, or of those `within` a time, failed."""
+    """Opens when `ratio` or more of the `last` calls, or of those `within` a time, failed.
+
+    The window must hold `min_calls` first: by default 10, or `last` if that is less.
+    """
 
     ratio: float
     last: int | None
@@ -126,7 +129,10 @@ class FailureRate(TripRule):
 
 @dataclass(frozen=True, init=False)
 class When(TripRule):
-    """Opens when `predicate(counts)` holds after a failure. It runs under the lock: be quick."""
+    """Opens when `predicate(counts)` holds after a failure. It runs under the lock: be quick.
+
+    The `Counts` are cleared when the circuit closes, and also every `reset_every` if that is given.
+    """
 
     predicate: Callable[[Counts], object]
     reset_every: float | None

@@ -2,6 +2,9 @@
 
 from tripwatch.core.states import Mode, Outcome, State
 
+# Most breakers never change state, so they share this. It is replaced, never changed.
+_NO_TRANSITIONS: dict[tuple[State, State, Mode], int] = {}
+
 
 class Totals:
     __slots__ = ("calls", "in_shadow", "last_opened", "shadow_rejections", "transitions")
@@ -12,9 +15,9 @@ class Totals:
 
     def clear(self) -> None:
         self.calls: dict[str, int] = dict.fromkeys(Outcome, 0)
-        self.transitions: dict[tuple[State, State, Mode], int] = {}
+        self.transitions = _NO_TRANSITIONS
         self.shadow_rejections = 0
         self.last_opened = 0.0
 
     def count_transition(self, key: tuple[State, State, Mode]) -> None:
-        self.transitions[key] = self.transitions.get(key, 0) + 1
+        self.transitions = self.transitions | {key: self.transitions.get(key, 0) + 1}

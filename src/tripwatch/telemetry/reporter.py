@@ -55,11 +55,10 @@ class TracedCall(CallRecord):
 class CallReporter:
     """Each method first finds out, as cheaply as it can, whether anyone is listening."""
 
-    __slots__ = ("_config", "_emitter", "_span_name", "traces")
+    __slots__ = ("_config", "_emitter", "traces")
 
     def __init__(self, emitter: Emitter, config: Telemetry) -> None:
         self._emitter, self._config, self.traces = emitter, config, emitter.traces
-        self._span_name = f"{names.CALL_EVENT} {emitter.identity.fields[names.NAME]}"
 
     def started(self, call: TracedCall, trip: StateChangeSpan | None = None) -> None:
         """Start the call's span. A rejection's span links to the `trip` behind it."""
@@ -71,7 +70,8 @@ class CallReporter:
             links = link_to(trip.span_context()) if trip else None
             fields = _opening(call)
             fields.update(emitter.identity.fields)
-            call.span = span = tracer.start_span(self._span_name, context, _INTERNAL, fields, links)
+            name = f"{names.CALL_EVENT} {fields[names.NAME]}"
+            call.span = span = tracer.start_span(name, context, _INTERNAL, fields, links)
             call.context = set_span_in_context(span, context)
         except Exception as fault:
             emitter.fault("tracing", fault)
