@@ -1,16 +1,18 @@
 """The public way in for code that is not one function, adapters above all."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from types import TracebackType
 
 from tripwatch.breaker.call import Call, admit
 from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout
-from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, TIMEOUT
+from tripwatch.core.states import FAILURE, HALF_OPEN, IGNORED, SUCCESS, TIMEOUT
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.fields import error_type_of
+
+_NOTHING_TO_ACTIVATE = nullcontext()
 
 
 class Permit:
@@ -46,11 +48,14 @@ class Permit:
 
     def active(self) -> AbstractContextManager[None]:
         """A `with` block in which the call's span is current. Send the request inside it."""
-        return _Active(self._call)
+        call = self._call
+        if call.context is None and call.state is not HALF_OPEN:  # It has no span and is no probe.
+            return _NOTHING_TO_ACTIVATE
+        return _Active(call)
 
     def set_attributes(self, attributes: Fields) -> None:
         """Add to the call's span and log record, such as the status of its response."""
-        if not self.settled:
+        if self._call.outcome is None:
             self._call.add_attributes(attributes)
 
     def pause(self) -> None:
@@ -70,13 +75,13 @@ class Permit:
 
     def first_item(self) -> None:
         """Say that a stream has begun to deliver. However long it then lasts, it is not slow."""
-        self._run(self._call.first_item)
+        self._context.copy().run(self._call.first_item)
 
     # Verdicts that the caller has made
 
     def succeed(self) -> None:
         """Count a success, or a slow call if it took longer than `slow_after`."""
-        self._run(self._call.settle, SUCCESS)
+        self._context.copy().run(self._call.settle, SUCCESS)
 
     def fail(
         self,
@@ -152,11 +157,12 @@ class Permit:
         self._call.engine.emitter.fault(culprit, fault)
 
     def _run(self, action: Callable[..., None], *args: object) -> None:
-        # The context is copied, since two threads cannot be in one context at once.
+        # The context is copied, since two threads cannot be in one context at once. The methods
+        # that every good call uses have this line written out, which is quicker.
         self._context.copy().run(action, *args)
 
     def __del__(self) -> None:
-        if not self.settled:
+        if self._call.outcome is None:
             self.ignore()
 
 

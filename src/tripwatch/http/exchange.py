@@ -216,11 +216,12 @@ class Exchange:
         is_final = is_complete or status == 101  # What follows an upgrade is not HTTP.
         if permit.judges_results:
             permit.record_result(response, retry_after=retry_after(headers), final=is_final)
+            self.awaits_body = not permit.settled
         elif is_final:
             permit.succeed()
         else:
             permit.first_item()
-        self.awaits_body = not (is_final or permit.settled)
+            self.awaits_body = True
 
     def record_end(self) -> None:
         """The body was read, or the caller wants no more of it.

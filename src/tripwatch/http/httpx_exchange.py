@@ -98,7 +98,8 @@ class HttpxExchange(Exchange):
     def watch(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         try:
             for chunk in chunks:
-                self.timeouts.note_chunk()
+                if self.timeout is not None:
+                    self.timeouts.note_chunk()
                 yield chunk
         except BaseException as error:
             self.record_error(error)
@@ -129,16 +130,19 @@ class _Timeouts(dict[str, float | None]):
     callers: dict[str, float | None]
     """Each lookup reads these again, since the Anthropic SDK changes them once a stream begins."""
     exchange: Exchange | None = None
-    error: type[Exception] | None = None
-    """The library's `ReadTimeout`, if the breaker has a `timeout`."""
-    limit: float | None = None
-    read_limit: float | None = None
-    deadline = inf
-    silent_since: float | None = None
     _is_first_lookup = True
+    limit: float | None = None
+    """The breaker's `timeout`. Without one, the attributes below are not used."""
+    timeout_error: type[Exception]
+    read_limit: float | None
+    """The limit for a silence, which changes once the head of the response has come."""
+    deadline = inf
+    """When a body that is read whole must have ended."""
+    silent_since: float | None = None
+    """None until the next wait to read begins, and infinite while the upload is being sent."""
 
     def limit_all(self, seconds: float, error: type[Exception]) -> None:
-        self.error, self.limit, self.read_limit = error, seconds, seconds
+        self.timeout_error, self.limit, self.read_limit = error, seconds, seconds
         # Other transports than httpcore may not use `get`.
         for wait in ("connect", "read", "write", "pool"):
             dict.__setitem__(self, wait, shorter(dict.get(self, wait), seconds))
@@ -156,27 +160,26 @@ class _Timeouts(dict[str, float | None]):
             elif exchange.is_paused:
                 exchange.resume()
         seconds = self.callers.get(wait, default)
-        if self.error is None:
+        if self.limit is None:
             return seconds
         if wait == "read":
-            self._check_silence(self.error)
+            self._check_silence()
             return shorter(seconds, self.read_limit)
         if wait == "pool":  # An inner transport may be trying again.
             self.silent_since = None
         return shorter(seconds, self.limit)
 
-    def _check_silence(self, error: type[Exception]) -> None:
+    def _check_silence(self) -> None:
         now = monotonic()
         if self.silent_since is None:
             self.silent_since = now
         elif now > min(self.silent_since + (self.read_limit or inf), self.deadline):
-            raise error("no answer came within the breaker's timeout")
+            raise self.timeout_error("no answer came within the breaker's timeout")
 
     def note_chunk(self) -> None:
-        if self.error is not None:
-            self.silent_since = None
-            if monotonic() > self.deadline:
-                raise self.error(LATE_BODY)
+        self.silent_since = None
+        if monotonic() > self.deadline:
+            raise self.timeout_error(LATE_BODY)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -214,7 +217,8 @@ class _Body(Proxy):
         chunks = aiter(self._target)
         try:
             async for chunk in chunks:
-                self._exchange.timeouts.note_chunk()
+                if self._exchange.timeout is not None:
+                    self._exchange.timeouts.note_chunk()
                 yield chunk
         except BaseException as error:
             self._exchange.record_error(error)
