@@ -24,6 +24,9 @@ Chain: TypeAlias = tuple[BaseException, ...]
 MAX_DEPTH = 32
 MAX_CHAINS = 10_000
 
+# A function may make many requests, so its usual time says little about a longer timeout for one.
+_TINY_TIMEOUT = 0.05
+
 # The names of errors that say no more than "something inside went wrong".
 _MERE_WRAPPERS = frozenset({"Exception", "RuntimeError", "RetryError"})
 
@@ -34,11 +37,13 @@ def judge_error(
     failure_on: ErrorTest,
     on_fault: Callable[[str, Exception], None],
     outcome: Outcome | None = None,
+    is_too_short: Callable[[float], bool] | None = None,
 ) -> Verdict | None:
     """What an error says of the dependency, or None for a cancellation.
 
     An adapter's `outcome` takes the place of `failure_on`. A predicate that raises is reported to
-    `on_fault`, and the error is then ignored.
+    `on_fault`, and the error is then ignored. `is_too_short` says whether a caller's timeout would
+    cut off even a usual good call.
     """
     verdicts: list[Verdict | None] = []
     culprit = "judging an error"
@@ -53,7 +58,7 @@ def judge_error(
                 verdicts.append(Verdict(IGNORED, error_type_of(_outermost(chain))))
             else:
                 culprit = "failure_on"
-                verdicts.append(_judge_exception(chain, failure_on, outcome))
+                verdicts.append(_judge_exception(chain, failure_on, outcome, is_too_short))
     except Exception as fault:
         on_fault(culprit, fault)
         return Verdict(IGNORED)
@@ -187,10 +192,18 @@ def _is_ignored(chain: Chain, ignore: ErrorTest) -> bool:
     return bool(ignore(_outermost(chain)) or (len(chain) > 1 and _names_kind_of(ignore, chain[0])))
 
 
-def _judge_exception(chain: Chain, failure_on: ErrorTest, outcome: Outcome | None) -> Verdict:
+def _judge_exception(
+    chain: Chain,
+    failure_on: ErrorTest,
+    outcome: Outcome | None,
+    is_too_short: Callable[[float], bool] | None,
+) -> Verdict:
     if outcome is None and failure_on is not is_failure_by_default:
         outcome, chain = _match(failure_on, chain)
     known = _read(chain) or Verdict(FAILURE, _name(chain))
+    limit = known.callers_timeout
+    if outcome is None and is_too_short and limit and limit < _TINY_TIMEOUT and is_too_short(limit):
+        outcome = IGNORED
     return known if outcome is None else Verdict(outcome, known.error_type, known.retry_after)
 
 
@@ -212,9 +225,8 @@ def _read(chain: Chain) -> Verdict | None:
     """The verdict on the outermost error that the table knows."""
     for error in chain:
         if known := read(error):
-            return Verdict(
-                known.outcome, known.error_type or error_type_of(error), known.retry_after
-            )
+            error_type = known.error_type or error_type_of(error)
+            return Verdict(known.outcome, error_type, known.retry_after, known.callers_timeout)
     return None
 
 

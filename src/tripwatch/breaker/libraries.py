@@ -21,6 +21,8 @@ class Verdict(NamedTuple):
     error_type: str | None = None
     """What to report in place of the error's own class. It must come from a small, fixed set."""
     retry_after: float = 0.0
+    callers_timeout: float | None = None
+    """The caller's own limit in seconds, for an error that says which limit ran out."""
 
 
 class Wraps(NamedTuple):
@@ -63,6 +65,17 @@ def _http(error: Any) -> Verdict | None:
 def _aiohttp(error: Any) -> Verdict | None:
     # For a response that it cannot parse, aiohttp makes up a 400 and names the parser's error.
     return FAILED if type(error.__cause__).__module__ == "aiohttp.http_exceptions" else None
+
+
+def _httpx_timeout(error: Any) -> Verdict:
+    wait = type(error).__name__.removesuffix("Timeout").lower()
+    return Verdict(FAILURE, callers_timeout=float(error.request.extensions["timeout"][wait]))
+
+
+def _urllib3_timeout(error: Any) -> Verdict:
+    # Only its text has the limit: "Read timed out. (read timeout=0.005)".
+    limit = error.args[-1].rpartition(" timeout=")[2].removesuffix(")")
+    return Verdict(FAILURE, callers_timeout=float(limit))
 
 
 def _requests(error: Any) -> Verdict | None:
@@ -174,6 +187,7 @@ def _redis_watch(error: Any) -> Verdict:
 
 _HTTPX: dict[str, Verdict | Reader | Wraps] = {
     "RequestError": FAILED,
+    "TimeoutException": _httpx_timeout,
     "PoolTimeout LocalProtocolError UnsupportedProtocol InvalidURL": CLIENT_FAULT,
 }
 
@@ -193,13 +207,14 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
     "httpx": _HTTPX,
     "httpx2": _HTTPX,
     "requests": {
-        "ConnectionError RetryError InvalidHeader": _requests,
+        "ConnectionError Timeout RetryError InvalidHeader": _requests,
         "ConnectionError Timeout": FAILED,
         "MissingSchema InvalidSchema InvalidURL InvalidHeader": CLIENT_FAULT,
     },
     "urllib3": {
         "MaxRetryError": lambda error: read(error.reason),
         "ResponseError": _urllib3_retries,
+        "TimeoutError": _urllib3_timeout,
         "EmptyPoolError ClosedPoolError LocationValueError UnrewindableBodyError": CLIENT_FAULT,
         "HTTPError": FAILED,
     },
