@@ -641,13 +641,18 @@ def test_two_thousand_breakers_are_all_named_in_every_instrument():
 
 
 def test_past_the_limit_totals_stay_exact_and_an_open_circuit_is_named():
-    found = json.loads(run(MANY, MANY="7000").stdout)
+    lower_limit = """
+    from tripwatch.export import providers, setup
+
+    providers.SERIES_LIMIT = setup.SERIES_LIMIT = 4000
+    """
+    found = json.loads(run(lower_limit + MANY, MANY="1400").stdout)
     assert "_OTHER" in found["calls"]["names"]
-    assert found["incident.start"]["names"] == ["b6999"]
-    assert "b6999" in found["status"]["names"]
+    assert found["incident.start"]["names"] == ["b1399"]
+    assert "b1399" in found["status"]["names"]
     assert not any(None in points["names"] for points in found.values())  # The SDK's overflow.
-    assert found["calls"]["sum"] == found["call.duration"]["sum"] == 21_000
-    assert found["status"]["sum"] == 7001
+    assert found["calls"]["sum"] == found["call.duration"]["sum"] == 4200
+    assert found["status"]["sum"] == 1401
 
 
 def test_the_sdk_still_has_the_private_parts_that_tripwatch_uses():
