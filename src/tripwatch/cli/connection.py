@@ -27,7 +27,7 @@ def add_options(parser: argparse.ArgumentParser, command: Command) -> None:
 
 def unanswered(service: Service) -> str:
     """A sentence that names the processes which did not answer, if there are any."""
-    pids = service.unanswered
+    pids = [str(pid) for pid in service.unanswered]
     return f"No answer from process{'es' * (len(pids) > 1)} {', '.join(pids)}." if pids else ""
 
 

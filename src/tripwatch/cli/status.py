@@ -78,9 +78,8 @@ def _readings(service: Service, watch: bool) -> Iterator[Reading]:
 def _json(service: Service, reading: Reading) -> str:
     if isinstance(reading, ServiceError):
         return json.dumps({service.kind: service.name, "error": str(reading)})
-    pids = [int(pid) for pid in service.unanswered]
-    circuits = [asdict(circuit) for circuit in reading]
-    return json.dumps({service.kind: service.name, "circuits": circuits, "unanswered": pids})
+    found = {"circuits": [asdict(each) for each in reading], "unanswered": service.unanswered}
+    return json.dumps({service.kind: service.name, **found})
 
 
 def _page(

@@ -44,9 +44,13 @@ def enable_control(service_name: str) -> None:
     start_agent(service_name)
 
 
+def check_service_name(name: str) -> None:
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"service_name={name!r}: give a name, such as 'checkout'")
+
+
 def start_agent(service_name: str) -> "Agent":
-    if not isinstance(service_name, str) or not service_name.strip():
-        raise ValueError(f"service_name={service_name!r}: give a name, such as 'checkout'")
+    check_service_name(service_name)
     with _starting.value:
         if not _agents:
             _agents.append(Agent(service_name))
@@ -63,16 +67,19 @@ def count_calls() -> int:
 
 
 class Agent:
+    """There is one to a process. `handlers` answer the requests that come to its socket."""
+
     def __init__(self, service_name: str) -> None:
         self.service_name = service_name
-        self.handlers: dict[str, Callable[[socket.socket], Message | socket.socket]] = {
+        self.handlers: dict[str, Callable[[socket.socket], Message]] = {
             "status": lambda _: self._report(),
             "overrides": lambda _: self._reload_overrides(),
+            "child": self._watch_child,
         }
         self.path: Path | None = None
         """This process's socket, or None if it could have none."""
         self._listener: socket.socket | None = None
-        self._parent: socket.socket | None = None
+        self._to_parent: socket.socket | None = None
         self._has_warned = False
         self._overrides: dict[str, Override] = {}
         # A plain dict, because a copy of it is atomic while other threads make breakers.
@@ -81,29 +88,29 @@ class Agent:
         for circuit in live_circuits():
             self._track(circuit)
         self._start()
-        on_fork(self._start, after_in_parent=unless_subprocess(self._leave_the_event_loop))
+        on_fork(self._start, after_in_parent=unless_subprocess(self._move_to_native_threads))
         on_exit(self.stop)
 
     # The socket
 
     def _start(self) -> None:
-        if self._parent is not None:
-            self._parent.close()  # It was inherited.
+        if self._to_parent is not None:
+            self._to_parent.close()  # It was inherited.
         self._children: set[socket.socket] = set()
         self._calls_before_children: int | None = None
         self._reloading = threading.Lock()
-        self._has_forked = False
-        self._steps: list[Callable[[], None]] = []
+        self._uses_native_threads = False
+        self._loops: list[Callable[[], None]] = []
         """What the threads repeat. They end when this list is replaced."""
         try:
-            self._join()
+            self._listen()
             self._connect_to_parent()
         except OSError as error:
             self._warn(error)
         else:
-            self.keep_doing(self._answer_one)
+            self.repeat_in_background(self._answer_one)
 
-    def _join(self) -> None:
+    def _listen(self) -> None:
         # In a forked child these are the parent's, which would seem to live on while they are open.
         if self._listener is not None:
             self._listener.close()
@@ -114,31 +121,31 @@ class Agent:
         sockets.living(self.others())  # This clears away the sockets of dead processes.
 
     def stop(self) -> None:
-        self._steps = []
+        self._loops = []
         if self.path is not None:
             with suppress(OSError):
                 self.path.unlink()
 
-    def keep_doing(self, step: Callable[[], None]) -> None:
+    def repeat_in_background(self, step: Callable[[], None]) -> None:
         """Repeat a step on a new thread until this process exits."""
-        self._steps.append(step)
-        start_thread(self._repeat, step, self._steps, native=self._has_forked)
+        self._loops.append(step)
+        start_thread(self._repeat, step, self._loops, native=self._uses_native_threads)
 
     def _repeat(self, step: Callable[[], None], steps: list[Callable[[], None]]) -> None:
-        while self._steps is steps:
+        while self._loops is steps:
             try:
                 step()
             except Exception as error:
-                if self._steps is steps:
+                if self._loops is steps:
                     self._warn(error)
                 time.sleep(1.0)
 
-    def _leave_the_event_loop(self) -> None:
+    def _move_to_native_threads(self) -> None:
         """gunicorn's master lets no greenlet run, so under gevent a parent needs real threads."""
-        if not self._has_forked and "gevent.monkey" in sys.modules:
-            steps, self._steps, self._has_forked = self._steps, [], True
+        if not self._uses_native_threads and "gevent.monkey" in sys.modules:
+            steps, self._loops, self._uses_native_threads = self._loops, [], True
             for step in steps:
-                self.keep_doing(step)
+                self.repeat_in_background(step)
 
     def _warn(self, error: Exception) -> None:
         if not self._has_warned:
@@ -152,16 +159,12 @@ class Agent:
     def _answer_one(self) -> None:
         # The folder may have been cleared out, or the process may have changed its user.
         if self._listener is None or self.path is None or not os.path.exists(self.path):
-            self._join()
+            self._listen()
         else:
             sockets.accept_one(self._listener, self._answer)
 
     def _answer(self, connection: socket.socket) -> None:
-        question = sockets.read_question(connection)
-        if question == "child":
-            self._watch_child(connection)
-            return
-        handler = self.handlers.get(question)
+        handler = self.handlers.get(sockets.read_question(connection))
         try:
             reply = handler(connection) if handler else {}
         except Exception as error:
@@ -183,19 +186,19 @@ class Agent:
     def _connect_to_parent(self) -> None:
         """The connection ends when this process does, or when it runs another program."""
         for process in self.others():
-            if sockets.pid_of(process) == str(os.getppid()):
+            if sockets.pid_of(process) == os.getppid():
                 with suppress(OSError):
-                    self._parent = sockets.send(process, "child")
+                    self._to_parent = sockets.send(process, "child")
 
-    def _watch_child(self, connection: socket.socket) -> None:
+    def _watch_child(self, connection: socket.socket) -> Message:
         if self._calls_before_children is None:
             self._calls_before_children = count_calls()
         self._children.add(connection)
-        try:
+        with suppress(OSError):
             connection.settimeout(None)
             connection.recv(1)
-        finally:
-            self._children.discard(connection)
+        self._children.discard(connection)
+        return {}
 
     def is_master(self) -> bool:
         """Whether it has started workers, and has made no call since. Its circuits mean nothing."""

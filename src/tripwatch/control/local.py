@@ -11,7 +11,7 @@ from tripwatch.control.folder import service_folder, service_names
 from tripwatch.control.override_file import read_overrides, write_override
 from tripwatch.control.overrides import Override
 from tripwatch.control.reports import CircuitReport
-from tripwatch.control.service import CircuitStatus, HostReport, Service, ServiceError, summarise
+from tripwatch.control.service import CircuitStatus, Service, ServiceError, summarise
 
 
 def running_services() -> list[str]:
@@ -36,7 +36,7 @@ class LocalService(Service):
         with self._folder() as folder:
             for message in self._ask(sockets.processes_in(folder), "status"):
                 for name, fields in message.get("circuits", {}).items():
-                    found[name].append(HostReport(host, CircuitReport.from_json(fields)))
+                    found[name].append((host, CircuitReport.from_json(fields)))
             overrides = read_overrides(folder)
         names = found.keys() | {name for name, each in overrides.items() if each.action != "reset"}
         return [summarise(name, found[name], overrides.get(name)) for name in sorted(names)]

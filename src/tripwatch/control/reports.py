@@ -8,7 +8,7 @@ from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.core.states import Mode, Snapshot
 
 STATES = ("open", "half_open", "closed", "forced_open", "forced_closed")
-_BY_URGENCY = ("forced_closed", "closed", "half_open", "forced_open", "open")
+_BY_URGENCY = ("closed", "forced_closed", "half_open", "forced_open", "open")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,6 @@ class CircuitReport:
         return (
             is_troubled and not self.shadow,
             is_troubled,
-            self.state != "closed" or is_troubled,
             _BY_URGENCY.index(self.state),
             -(self.since or float("inf")),
             not self.shadow,

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from tripwatch.control.overrides import Override
 from tripwatch.control.reports import HEALTHY, STATES, CircuitReport
@@ -48,17 +48,12 @@ class CircuitStatus:
     hosts_not_closed: list[str]
 
 
-class HostReport(NamedTuple):
-    host: str
-    report: CircuitReport
-
-
 class Service(ABC):
     kind: ClassVar[str]
     """What `name` is to the operator: a service or a namespace."""
     where_to_look: ClassVar[str]
     name: str
-    unanswered: Sequence[str] = ()
+    unanswered: Sequence[int] = ()
     """The ids of the living processes that did not answer the last request."""
 
     @abstractmethod
@@ -97,12 +92,12 @@ class Service(ABC):
 
 def summarise(
     name: str,
-    processes: list[HostReport],
+    processes: list[tuple[str, CircuitReport]],
     override: Override | None,
     shared: CircuitReport | None = None,
 ) -> CircuitStatus:
-    """`shared` is a fleet's own circuit. With no fleet, the worst process speaks for all."""
-    reports = [each.report for each in processes]
+    """Takes each process's host and report. `shared` is the fleet's circuit, if there is one."""
+    reports = [report for _, report in processes]
     worst = max(reports, key=lambda report: report.urgency, default=HEALTHY)
     shared = shared or worst
     state, reason, forced = shared.state, shared.reason or worst.reason, None
@@ -129,11 +124,11 @@ def summarise(
         trace_id=_text(shared.trace_id or worst.trace_id),
         override=forced,
         processes={each: counts[each] for each in STATES if counts[each]},
-        hosts=len({each.host for each in processes}),
+        hosts=len({host for host, _ in processes}),
         hosts_not_closed=sorted({host for host, each in processes if "closed" not in each.state}),
     )
 
 
 def _text(text: str | None) -> str | None:
-    """An override's description is longer than one piece of outside text may be."""
+    """`printable` also shortens, which would cut off an override's author."""
     return text if text is None or text.isprintable() else printable(text)

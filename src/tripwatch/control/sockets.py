@@ -1,4 +1,7 @@
-"""One Unix socket for each process. A connection carries one line of JSON each way."""
+"""One Unix socket for each process. A connection carries one line of JSON each way.
+
+A reply may begin with spaces, which show that the process is still at work on it.
+"""
 
 import json
 import os
@@ -8,7 +11,7 @@ import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from tripwatch._threads import start_thread
 
@@ -20,19 +23,37 @@ LARGEST_REPLY = 32 * 2**20
 Message: TypeAlias = dict[str, Any]
 
 
-class Reply(NamedTuple):
-    process: Path
-    message: Message | None
-    """None if the process lives, but gave no usable answer in time."""
-    attached: socket.socket | None = None
+class Reply:
+    """From a process that is alive."""
+
+    def __init__(self, process: Path) -> None:
+        self.process = process
+        self.message: Message | None = None
+        """None if it gave no usable answer in time."""
+        self.attached: socket.socket | None = None
+        self.data = bytearray()
+
+    def receive(self, connection: socket.socket) -> bool:
+        """Read what has come, and say whether that is all."""
+        try:
+            chunk, descriptors, _, _ = socket.recv_fds(connection, 2**18, 1)
+        except ConnectionError:
+            return True
+        for descriptor in descriptors:
+            self.attached = socket.socket(fileno=descriptor)
+            self.attached.set_inheritable(False)
+        self.data += chunk
+        if is_whole := b"\n" in chunk:
+            self.message = _decode(self.data)
+        return is_whole or not chunk or len(self.data) > LARGEST_REPLY
 
 
 def processes_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[0-9]*-*.sock"))
+    return sorted(each for each in folder.glob("*-*.sock") if each.name.split("-")[0].isdecimal())
 
 
-def pid_of(process: Path) -> str:
-    return process.name.partition("-")[0]
+def pid_of(process: Path) -> int:
+    return int(process.name.partition("-")[0])
 
 
 def listen(folder: Path) -> tuple[socket.socket, Path]:
@@ -71,11 +92,13 @@ def read_question(connection: socket.socket) -> str:
         return str((_decode(stream.readline(LARGEST_REQUEST)) or {}).get("ask"))
 
 
-def send_reply(connection: socket.socket, reply: Message | socket.socket) -> None:
-    if isinstance(reply, socket.socket):
-        socket.send_fds(connection, [_encode({})], [reply.fileno()])
-    else:
-        connection.sendall(_encode(reply))
+def send_reply(connection: socket.socket, reply: Message) -> None:
+    connection.sendall(_encode(reply))
+
+
+def attach(connection: socket.socket, attached: socket.socket) -> None:
+    """Send a socket ahead of the reply."""
+    socket.send_fds(connection, [b" "], [attached.fileno()])
 
 
 def send(process: Path, question: str) -> socket.socket:
@@ -100,48 +123,22 @@ def ask(processes: Iterable[Path], question: str, timeout: float = TIMEOUT) -> I
     The sockets of dead processes are cleared away.
     """
     with selectors.DefaultSelector() as selector, ExitStack() as connections:
-        unreached = []
         for process in processes:
             try:
                 connection = connections.enter_context(send(process, question))
             except (ConnectionRefusedError, FileNotFoundError):
                 process.unlink(missing_ok=True)
             except (BlockingIOError, ConnectionError):  # A stopped process's queue fills up.
-                unreached.append(process)
+                yield Reply(process)
             else:
-                selector.register(connection, selectors.EVENT_READ, _Reading(process, connection))
+                selector.register(connection, selectors.EVENT_READ, (Reply(process), connection))
         while selector.get_map() and (ready := selector.select(timeout)):
-            for key, _ in ready:
-                if key.data.is_finished():
-                    selector.unregister(key.fileobj)
-                    yield from key.data.reply()
-        unreached += [key.data.process for key in selector.get_map().values()]
-    yield from (Reply(process, None) for process in unreached)
-
-
-class _Reading:
-    """A reply that is on its way."""
-
-    def __init__(self, process: Path, connection: socket.socket) -> None:
-        self.process, self._connection = process, connection
-        self._data = bytearray()
-        self._attached: socket.socket | None = None
-
-    def is_finished(self) -> bool:
-        try:
-            chunk, descriptors, _, _ = socket.recv_fds(self._connection, 2**18, 1)
-        except ConnectionError:
-            return True
-        for descriptor in descriptors:
-            self._attached = socket.socket(fileno=descriptor)
-            self._attached.set_inheritable(False)
-        self._data += chunk
-        return not chunk or b"\n" in chunk or len(self._data) > LARGEST_REPLY
-
-    def reply(self) -> Iterator[Reply]:
-        """Nothing, if the process ended without a word."""
-        if self._data.strip():
-            yield Reply(self.process, _decode(self._data), self._attached)
+            for reply, connection in (key.data for key, _ in ready):
+                if reply.receive(connection):
+                    selector.unregister(connection)
+                    if reply.data.strip():  # Or the process ended without a word.
+                        yield reply
+        yield from [key.data[0] for key in selector.get_map().values()]
 
 
 def _encode(message: Message) -> bytes:

@@ -58,8 +58,7 @@ class Port:
         self.reader = PrometheusMetricReader()
 
     def start(self) -> None:
-        on_fork(lambda: sdk.reset_prometheus(self.reader))
-        on_fork(lambda: sdk.reset_registry(REGISTRY))
+        on_fork(lambda: sdk.reset_prometheus(self.reader, REGISTRY))
         if self._shared:
             self._shared.start()
 
@@ -85,8 +84,10 @@ class SharedPort:
         self._accepts_from, self._is_exiting = 0.0, False
         agent.handlers[f"share {self._name}"] = self._share
 
-    def _share(self, connection: socket.socket) -> socket.socket | sockets.Message:
-        return {} if self._is_exiting or self._listener is None else self._listener
+    def _share(self, connection: socket.socket) -> sockets.Message:
+        if self._listener is not None and not self._is_exiting:
+            sockets.attach(connection, self._listener)
+        return {}
 
     @property
     def _folder(self) -> Path:
@@ -136,8 +137,8 @@ class SharedPort:
     def _start_threads(self) -> None:
         self._saver = Saver(self._agent, lambda: self._folder)
         self._agent.handlers[f"save {self._name}"] = self._saver.save_for_scrape
-        self._agent.keep_doing(self._answer_one)
-        self._agent.keep_doing(self._saver.save_when_due)
+        self._agent.repeat_in_background(self._answer_one)
+        self._agent.repeat_in_background(self._saver.save_when_due)
 
     def _answer_one(self) -> None:
         if self._is_exiting or time.monotonic() < self._accepts_from:

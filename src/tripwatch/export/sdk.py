@@ -33,8 +33,11 @@ def rename_instance(resource: Any, instance_id: str) -> None:
     resource._attributes = {**resource.attributes, "service.instance.id": instance_id}
 
 
-def reset_registry(registry: Any) -> None:
-    """Do what `reset_metrics` does for the metrics that an application has in prometheus_client."""
+def reset_prometheus(reader: Any, registry: Any) -> None:
+    """Do what `reset_metrics` does for the reader, and for the metrics in prometheus_client."""
+    # What the parent had collected names the parent as its instance.
+    reader._collector._target_info = None
+    reader._collector._metrics_datas.clear()
     registry._lock = threading.Lock()
     for collector in registry._collector_to_names:
         if not hasattr(collector, "_metric_init"):  # It is a custom collector.
@@ -45,9 +48,3 @@ def reset_registry(registry: Any) -> None:
                     part._lock = threading.Lock()
             if metric._type in ("counter", "histogram", "summary") and metric._is_observable():
                 metric._metric_init()
-
-
-def reset_prometheus(reader: Any) -> None:
-    """Drop what the parent had collected, which names the parent as its instance."""
-    reader._collector._target_info = None
-    reader._collector._metrics_datas.clear()

@@ -16,7 +16,7 @@ from structlog.typing import Processor
 
 from tripwatch._extras import needs_extra
 from tripwatch._fork import guarding_sdk_hooks
-from tripwatch.control.agent import Agent, start_agent
+from tripwatch.control.agent import Agent, check_service_name, start_agent
 from tripwatch.export import sdk, variables
 from tripwatch.export.exporters import ExitFlush, load_exporters
 from tripwatch.export.providers import SERIES_LIMIT, create_resource, meter_provider
@@ -58,7 +58,8 @@ def setup_telemetry(
         log_processors: structlog processors that see a record after it is exported and before
             it is written to stderr, which `structlog.DropEvent` prevents.
     """
-    _check(service_name, prometheus_port, flush_timeout)
+    check_service_name(service_name)
+    _check(prometheus_port, flush_timeout)
     level = _level_number(log_level)
     chosen = {signal: variables.exporter_names(signal) for signal in ("traces", "metrics", "logs")}
     service_name = os.environ.get("OTEL_SERVICE_NAME", "").strip() or service_name
@@ -110,9 +111,11 @@ def setup_telemetry(
         _log.warning("structlog is already configured: log_processors unused")
 
 
-def _open_port(agent: Agent, host: str, number: int | None, is_chosen: bool) -> "Port | None":
+def _open_port(
+    agent: Agent, host: str, number: int | None, is_in_environment: bool
+) -> "Port | None":
     """A port that the code asks for must open. One that the environment asks for only warns."""
-    if number is None and not is_chosen:
+    if number is None and not is_in_environment:
         return None
     try:
         from tripwatch.export.prometheus import Port
@@ -148,9 +151,7 @@ def _export_logs(exporter_names: list[str], resource: Resource, exit_flush: Exit
     return bridge
 
 
-def _check(service_name: str, port: int | None, flush_timeout: float) -> None:
-    if not isinstance(service_name, str) or not service_name.strip():
-        raise ValueError(f"service_name={service_name!r}: give a name, such as 'checkout'")
+def _check(port: int | None, flush_timeout: float) -> None:
     if port is not None and (type(port) is not int or not 0 < port < 65536):
         raise ValueError(f"prometheus_port={port!r}: give an integer from 1 to 65535")
     if not isinstance(flush_timeout, int | float) or not 0 < flush_timeout <= 3600:

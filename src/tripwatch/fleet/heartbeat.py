@@ -20,6 +20,7 @@ class HeartbeatDiff:
     def __init__(self) -> None:
         self._states: dict[str, str] = {}
         self._present: dict[str, tuple[float, bool]] = {}
+        """When each name was last sent to count this host, and whether it had calls then."""
 
     def differences(
         self, members: Sequence[tuple[Link, SharedCircuit]], now: float

@@ -21,7 +21,7 @@ _SCRIPT = files("tripwatch.fleet").joinpath("script.lua").read_text(encoding="ut
 
 class Reply(NamedTuple):
     revision: int
-    is_unknown: bool
+    is_forgotten: bool
     """Redis has forgotten the sender, and ignored its reports."""
     records: dict[str, Record] | None
     """Every circuit that has one, unless the sender gave a revision that leads to this one."""
@@ -61,14 +61,14 @@ class Server:
     def ask(self, **request: object) -> Reply:
         request = {"channel": self.channel, "reports": [], **request}
         answer: Any = self._script([f"{self.prefix}circuits"], [json.dumps(request)])
-        revision, now, is_unknown, *rest = answer
+        revision, now, is_forgotten, *rest = answer
         if not rest:
-            return Reply(revision, bool(is_unknown), None)
+            return Reply(revision, bool(is_forgotten), None)
         moment, records = Moment(now, time.monotonic()), {}
         for name, text in zip(rest[0][::2], rest[0][1::2], strict=True):
             with suppress(ValueError):
                 records[as_text(name)] = read_record(text, moment)
-        return Reply(revision, bool(is_unknown), records)
+        return Reply(revision, bool(is_forgotten), records)
 
     def disconnect(self) -> None:
         if self.client is not self._source:

@@ -11,7 +11,7 @@ from redis import exceptions
 
 from tripwatch.control.overrides import Override
 from tripwatch.control.reports import HEALTHY, STATES, CircuitReport
-from tripwatch.control.service import CircuitStatus, HostReport, Service, ServiceError, summarise
+from tripwatch.control.service import CircuitStatus, Service, ServiceError, summarise
 from tripwatch.core.checks import printable
 from tripwatch.fleet.heartbeat import DETAILS
 from tripwatch.fleet.records import Record, SharedOutage, decode, write_override
@@ -48,7 +48,7 @@ class FleetService(Service):
         with self._explaining_errors():
             self.server.ask(reports=[write_override(name, override, "order", time.monotonic())])
 
-    def _read_processes(self) -> defaultdict[str, list[HostReport]]:
+    def _read_processes(self) -> defaultdict[str, list[tuple[str, CircuitReport]]]:
         with self.server.client.pipeline(transaction=False) as pipeline:
             pipeline.zrange(f"{self.server.prefix}processes", 0, -1)
             (ids,) = pipeline.execute(raise_on_error=False)
@@ -62,7 +62,7 @@ class FleetService(Service):
             fields = {as_text(key): as_text(value) for key, value in _or_nothing(entry).items()}
             for name, state in fields.items():
                 if state in STATES:
-                    found[name].append(HostReport(host, _report(state, fields.get(DETAILS + name))))
+                    found[name].append((host, _report(state, fields.get(DETAILS + name))))
         return found
 
     @contextmanager

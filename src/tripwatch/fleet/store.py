@@ -19,7 +19,7 @@ from tripwatch.fleet.thread import StoreThread
 
 DEFAULT_QUORUM = Quorum()
 LONGEST_HOST = 128
-LONGEST_GOODBYE = 0.5
+CLOSE_TIMEOUT = 0.5
 
 Place = tuple[str, int, str]
 """A Redis's address, a database and a namespace."""
@@ -93,7 +93,7 @@ class RedisStore:
     def close(self) -> None:
         """Leave the fleet. The breakers go on working, each on its own."""
         self._thread.stop()
-        self._thread.wait_for_end(LONGEST_GOODBYE)
+        self._thread.wait_for_end(CLOSE_TIMEOUT)
 
     def __enter__(self) -> Self:
         return self

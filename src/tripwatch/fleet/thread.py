@@ -28,7 +28,7 @@ HEARTBEAT_GAP = 0.1
 """The least time between heartbeats, however fast breakers are made."""
 CATCH_UP = 0.1
 """How long to wait for changes to come through the channel, before fetching every record."""
-SETTLING = 3.0
+VOTE_DELAY = 3.0
 """After Redis is back, votes wait this long for the healthy hosts to be counted again."""
 
 Members = list[tuple[Link, SharedCircuit]]
@@ -91,7 +91,7 @@ class StoreThread:
                 return
             self._read_inbox(until=self._work())
         was_connected = self.health.is_connected
-        self._go_local()
+        self._stop_sharing()
         self._follow()
         if was_connected:
             with suppress(Exception):
@@ -164,16 +164,19 @@ class StoreThread:
             self._catch_up(reply)
         except Exception as error:
             self.health.failed(error)
-            self._go_local()
+            self._stop_sharing()
             self._server.disconnect()
         else:
-            if reply.is_unknown:
+            if reply.is_forgotten:
                 self._diff, self._wants_heartbeat = None, True
-            if reply.is_unknown or (self.has_tried_once.is_set() and not self.health.is_connected):
-                self._votes_from = time.monotonic() + SETTLING
+            else:
+                for link, _ in reports:
+                    link.unsent, link.is_dirty = None, True
+            if reply.is_forgotten or (
+                self.has_tried_once.is_set() and not self.health.is_connected
+            ):
+                self._votes_from = time.monotonic() + VOTE_DELAY
             self.health.succeeded()
-            for link, _ in () if reply.is_unknown else reports:
-                link.unsent, link.is_dirty = None, True
         self._last_heartbeat = time.monotonic()
         self._next_heartbeat = self._last_heartbeat + HEARTBEAT * jitter_source.uniform(0.9, 1.1)
         self._view.drop_expired(self._last_heartbeat)
@@ -210,7 +213,7 @@ class StoreThread:
             self._view.replace(reply.revision, reply.records)
             self._mark_all_dirty()
 
-    def _go_local(self) -> None:
+    def _stop_sharing(self) -> None:
         self.health.is_connected = False
         if self._subscriber is not None:
             self._subscriber.is_listening = False
