@@ -9,8 +9,8 @@ import subprocess
 import sys
 import time
 
-from tests.control.program import environment
-from tests.support import eventually
+from tests.control.program import Scrape, environment
+from tests.support import eventually, free_port
 
 SHOP = "enable_control('shop'); prices = make()"
 
@@ -178,8 +178,32 @@ def test_a_parent_is_a_worker_only_while_it_makes_calls_or_has_no_children(start
     # This child runs the fork hooks too, and then becomes another program.
     parent.do("os.fork() or os.execlp('sleep', 'sleep', '99')")
     assert eventually(lambda: circuits(run))["prices"]["processes"] == {"closed": 1}
-    parent.do("fork(); call(prices)")
+    parent.do("fork(lambda: call(prices)); call(prices)")
     assert circuits(run)["prices"]["processes"] == {"closed": 2}
+
+
+def test_a_workers_helper_is_left_out_until_it_makes_a_call(start, run):
+    port = free_port()
+    worker = start(f"""
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context
+
+        setup_telemetry("shop", prometheus_port={port})
+        prices = make()
+
+        def work():
+            call(prices)
+
+        call(prices, 3, refuse)
+        pool = ProcessPoolExecutor(2, get_context("fork"))
+        pool.submit(int).result()
+    """)
+    eventually(lambda: circuits(run)["prices"]["processes"] == {"open": 2})
+    worker.do("prices.reset(); call(prices)")
+    eventually(lambda: circuits(run)["prices"]["processes"] == {"closed": 1})
+    assert Scrape(port).by("state", "status") == {"closed": 1, "open": 0, "half_open": 0}
+    worker.do("pool.submit(work).result()")
+    assert circuits(run)["prices"]["processes"] == {"closed": 1, "open": 1}
 
 
 def test_a_master_is_left_out_through_redis_too(start, run, redis_server):

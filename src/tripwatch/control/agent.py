@@ -17,6 +17,7 @@ from tripwatch._threads import start_thread
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.breaker.sharing import SharedCircuit, on_new_circuit
 from tripwatch.control import sockets
+from tripwatch.control.family import Family
 from tripwatch.control.folder import service_folder
 from tripwatch.control.override_file import read_overrides
 from tripwatch.control.overrides import Override, OverrideTracker
@@ -57,13 +58,9 @@ def start_agent(service_name: str) -> "Agent":
         return _agents[0]
 
 
-def is_master() -> bool:
-    """Whether this process is known to do no more than run a server's workers."""
-    return any(agent.is_master() for agent in _agents)
-
-
-def count_calls() -> int:
-    return sum(circuit.calls[0] for circuit in live_circuits())
+def is_worker() -> bool:
+    """False for a process that is known to be a server's master, or a worker's helper."""
+    return all(agent.family.is_worker() for agent in _agents)
 
 
 class Agent:
@@ -74,12 +71,12 @@ class Agent:
         self.handlers: dict[str, Callable[[socket.socket], Message]] = {
             "status": lambda _: self._report(),
             "overrides": lambda _: self._reload_overrides(),
-            "child": self._watch_child,
+            "child": lambda connection: self.family.watch_child(connection),
         }
         self.path: Path | None = None
         """This process's socket, or None if it could have none."""
         self._listener: socket.socket | None = None
-        self._to_parent: socket.socket | None = None
+        self.family = Family()
         self._has_warned = False
         self._overrides: dict[str, Override] = {}
         # A plain dict, because a copy of it is atomic while other threads make breakers.
@@ -94,17 +91,15 @@ class Agent:
     # The socket
 
     def _start(self) -> None:
-        if self._to_parent is not None:
-            self._to_parent.close()  # It was inherited.
-        self._children: set[socket.socket] = set()
-        self._calls_before_children: int | None = None
+        self.family.close()  # In a forked child it is the parent's.
+        self.family = Family()
         self._reloading = threading.Lock()
         self._uses_native_threads = False
         self._loops: list[Callable[[], None]] = []
         """What the threads repeat. They end when this list is replaced."""
         try:
             self._listen()
-            self._connect_to_parent()
+            self.family.connect_to_parent(self.others())
         except OSError as error:
             self._warn(error)
         else:
@@ -157,6 +152,7 @@ class Agent:
             )
 
     def _answer_one(self) -> None:
+        self.family.reply_if_worker()
         # The folder may have been cleared out, or the process may have changed its user.
         if self._listener is None or self.path is None or not os.path.exists(self.path):
             self._listen()
@@ -181,33 +177,10 @@ class Agent:
         own = self.own_socket()
         return [process for process in sockets.processes_in(own.parent) if process != own]
 
-    # Telling a server's master process from its workers
-
-    def _connect_to_parent(self) -> None:
-        """The connection ends when this process does, or when it runs another program."""
-        for process in self.others():
-            if sockets.pid_of(process) == os.getppid():
-                with suppress(OSError):
-                    self._to_parent = sockets.send(process, "child")
-
-    def _watch_child(self, connection: socket.socket) -> Message:
-        if self._calls_before_children is None:
-            self._calls_before_children = count_calls()
-        self._children.add(connection)
-        with suppress(OSError):
-            connection.settimeout(None)
-            connection.recv(1)
-        self._children.discard(connection)
-        return {}
-
-    def is_master(self) -> bool:
-        """Whether it has started workers, and has made no call since. Its circuits mean nothing."""
-        return bool(self._children) and count_calls() == self._calls_before_children
-
     # The breakers
 
     def _report(self) -> Message:
-        circuits = [] if self.is_master() else live_circuits()
+        circuits = live_circuits() if self.family.is_worker() else []
         reports = report_on((circuit, circuit.snapshot()) for circuit in circuits)
         return {"circuits": {name: report.as_json() for name, report in reports.items()}}
 

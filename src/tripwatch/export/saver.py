@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tripwatch._extras import needs_extra
 from tripwatch._threads import cpu_time_of, start_thread, unpatched
-from tripwatch.control.agent import Agent, count_calls
+from tripwatch.control.agent import Agent
+from tripwatch.control.family import count_calls
 from tripwatch.control.sockets import Message
 from tripwatch.export.slots import Slot
 
@@ -67,7 +68,7 @@ class Saver:
                 self._slot = Slot(self._find_folder())
             self._saved_calls = count_calls()
             exposition = generate_latest().decode()
-            self._slot.save(exposition, self._agent.own_socket(), not self._agent.is_master())
+            self._slot.save(exposition, self._agent.own_socket(), self._agent.family.is_worker())
             self._last_cpu_time = time.thread_time() - began
         finally:
             self._lock.release()

@@ -12,7 +12,7 @@ from dataclasses import asdict
 
 from tripwatch._threads import Thread
 from tripwatch.breaker.sharing import SharedCircuit
-from tripwatch.control.agent import is_master
+from tripwatch.control.agent import is_worker
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.health import Health
 from tripwatch.fleet.heartbeat import HeartbeatDiff
@@ -186,7 +186,7 @@ class StoreThread:
         now = time.monotonic()
         is_introduction = self._diff is None
         self._diff = self._diff or HeartbeatDiff()
-        differences = self._diff.differences([] if is_master() else members, now)
+        differences = self._diff.differences(members if is_worker() else [], now)
         offers = (
             link.ask_for_turn(circuit, self._view[link.name], self.process_id, now)
             for link, circuit in members
