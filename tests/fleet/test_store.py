@@ -23,7 +23,7 @@ def store_logs(signals):
 @pytest.fixture
 def quick_beats(monkeypatch):
     monkeypatch.setattr(thread, "HEARTBEAT", 0.1)
-    monkeypatch.setattr(thread, "SETTLING", 0.3)
+    monkeypatch.setattr(thread, "VOTE_DELAY", 0.3)
 
 
 @pytest.mark.parametrize(("mishap", "cure"), [("kill", "restart"), ("pause", "resume")])
