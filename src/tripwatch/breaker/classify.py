@@ -136,17 +136,17 @@ def as_test(option: str, value: ErrorFilter) -> ErrorTest:
     for kind in kinds:
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
             raise TypeError(f"{option}={value!r} holds {kind!r}; give only exception classes")
-    return Kinds(kinds) if kinds else _NO_KINDS
+    return ClassFilter(kinds) if kinds else _NO_CLASSES
 
 
-class Kinds(tuple[type[BaseException], ...]):
+class ClassFilter(tuple[type[BaseException], ...]):
     """A filter that was given as exception classes."""
 
     def __call__(self, error: BaseException) -> bool:
         return isinstance(error, self)
 
 
-_NO_KINDS = Kinds()
+_NO_CLASSES = ClassFilter()
 
 
 # Taking an error apart
@@ -189,7 +189,7 @@ def _rejection_in(chain: Chain) -> list[RejectedError]:
 
 def _is_ignored(chain: Chain, ignore: ErrorTest) -> bool:
     """`ignore` does not follow causes, or `ignore=OSError` would hide most clients' outages."""
-    return bool(ignore(_outermost(chain)) or (len(chain) > 1 and _names_kind_of(ignore, chain[0])))
+    return bool(ignore(_outermost(chain)) or (len(chain) > 1 and _lists_class_of(ignore, chain[0])))
 
 
 def _judge_exception(
@@ -209,7 +209,7 @@ def _judge_exception(
 
 def _match(test: ErrorTest, chain: Chain) -> tuple[Outcome, Chain]:
     """A failure if `test` selects the chain, and the chain from the error that decided."""
-    if not isinstance(test, Kinds):
+    if not isinstance(test, ClassFilter):
         # A predicate has an answer for every error. If it were asked about causes too, then
         # `not isinstance(error, NotFound)` would select each `NotFound` that has a cause.
         return FAILURE if test(_outermost(chain)) else SUCCESS, chain
@@ -241,17 +241,17 @@ def _name(chain: Chain) -> str:
 def _judge_interruption(chain: Chain, ignore: ErrorTest, failure_on: ErrorTest) -> Verdict | None:
     """For what is no `Exception`. Predicates do not expect those, so only classes select them."""
     error = _outermost(chain)
-    if _names_kind_of(ignore, error):
+    if _lists_class_of(ignore, error):
         return Verdict(IGNORED, error_type_of(error))
-    if _names_kind_of(failure_on, error):
+    if _lists_class_of(failure_on, error):
         return Verdict(FAILURE, error_type_of(error))
     # Anything but these is how asyncio, trio and gevent cancel.
     is_exit = isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit)
     return Verdict(IGNORED, error_type_of(error)) if is_exit else None
 
 
-def _names_kind_of(test: ErrorTest, error: BaseException) -> bool:
-    kinds = test if isinstance(test, Kinds) else ()
+def _lists_class_of(test: ErrorTest, error: BaseException) -> bool:
+    kinds = test if isinstance(test, ClassFilter) else ()
     return any(kind is not BaseException and isinstance(error, kind) for kind in kinds)
 
 

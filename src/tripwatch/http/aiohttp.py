@@ -26,7 +26,7 @@ with needs_extra("aiohttp"):
 __all__ = ["BreakerMiddleware", "CircuitOpenError", "ConcurrencyLimitError", "is_guarded"]
 
 # The attribute of a request that lists the breakers which have admitted it, so none counts twice.
-_MARK = "tripwatch_breakers"
+_ADMITTED_BY = "tripwatch_breakers"
 _IN_MEMORY = (bytes, aiohttp.BytesPayload)
 
 
@@ -73,13 +73,13 @@ class BreakerMiddleware:
     async def __call__(
         self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        breakers, outer = self._router.breakers, getattr(request, _MARK, ())
+        breakers, outer = self._router.breakers, getattr(request, _ADMITTED_BY, ())
         if breakers in outer:
             return await handler(request)
         url = request.url
         exchange = _Exchange(self._router, request, request.method, url.scheme, url.host, url.port)
         try:
-            setattr(request, _MARK, (*outer, breakers))
+            setattr(request, _ADMITTED_BY, (*outer, breakers))
             with exchange.permit.active():
                 # Most requests need neither hooks nor a timer, which would double our cost.
                 if (
@@ -94,7 +94,7 @@ class BreakerMiddleware:
             exchange.record_error(error)
             raise
         finally:
-            setattr(request, _MARK, outer)
+            setattr(request, _ADMITTED_BY, outer)
         is_complete = response.content.is_eof()
         connection = None if is_complete else response.connection
         if connection and exchange.timeout is not None:

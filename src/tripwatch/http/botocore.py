@@ -72,7 +72,7 @@ def guard_client(client: AnyClient, breakers: Breakers, *, key: Key | None = Non
     for event, method in EVENTS.items():
         # botocore keeps one handler for each id, so the same breakers are never asked twice.
         client.meta.events.register_last(
-            event, getattr(handlers, method), f"{handlers.slot}-{event}"
+            event, getattr(handlers, method), f"{handlers.context_key}-{event}"
         )
     _guarded.add(client)
     return client
@@ -84,11 +84,11 @@ def is_guarded(client: object) -> bool:
 
 
 class Handlers:
-    """The handlers of `EVENTS`. An operation's `context` holds its current attempt under `slot`."""
+    """The handlers of `EVENTS`. They keep an operation's current attempt in its `context`."""
 
     def __init__(self, router: Router, errors: Any) -> None:
         self._router, self._errors = router, errors
-        self.slot = f"tripwatch-{id(router.breakers)}"
+        self.context_key = f"tripwatch-{id(router.breakers)}"
 
     def admit(self, request: Any, operation_name: str, **_: object) -> None:
         url = urlsplit(request.url)
@@ -97,10 +97,10 @@ class Handlers:
         )
         attempt.operation = operation_name
         attempt.pause()  # In the "adaptive" retry mode, botocore may now hold the request back.
-        request.context[self.slot] = attempt
+        request.context[self.context_key] = attempt
 
     def before_send(self, request: Any, **_: object) -> None:
-        if (attempt := request.context.get(self.slot)) is not None:
+        if (attempt := request.context.get(self.context_key)) is not None:
             attempt.begin(request)
 
     def after_attempt(
@@ -110,7 +110,7 @@ class Handlers:
         parsed_response: Any = None,
         **_: object,
     ) -> None:
-        if (attempt := context.get(self.slot)) is None:
+        if (attempt := context.get(self.context_key)) is None:
             return
         if exception is not None:
             attempt.record_error(exception)
@@ -121,12 +121,12 @@ class Handlers:
             attempt.permit.record_error(kind(parsed_response, attempt.operation))
         else:
             return  # Only `after-call` gives the body of a good response.
-        del context[self.slot]
+        del context[self.context_key]
 
     def after_call(
         self, context: dict[str, Any], http_response: Any, parsed: Any, **_: object
     ) -> None:
-        if (attempt := context.pop(self.slot, None)) is not None:
+        if (attempt := context.pop(self.context_key, None)) is not None:
             hooks.follow_response(
                 attempt, http_response, parsed, attempt.read_timeout, is_stream=True
             )

@@ -25,7 +25,8 @@ class Library:
         streams = module.SyncByteStream, module.AsyncByteStream
         self.upload: Any = type("Upload", (_Upload, *streams), {})
         self.body: Any = type("Body", (_Body, *streams), {})
-        # A transport is not told whether the caller streams. If not, the client calls one of these.
+        # A transport is not told whether the caller streams. If not, the client calls one of these,
+        # which start the body's deadline and give the response its own class back.
         readers = {"read": _read_whole, "aread": _aread_whole}
         self.unread_response = type("Response", (module.Response,), readers)
 
