@@ -206,7 +206,7 @@ end
 
 -- The request
 
-local is_unknown = false
+local is_forgotten = false
 if sender then
   local entry = prefix .. 'process:' .. sender
   if request.leaving then
@@ -218,8 +218,8 @@ if sender then
     redis.call('DEL', entry)
     call('HSET', entry, '', 'alive')
   end
-  is_unknown = call('HGET', entry, '') ~= 'alive'
-  if not is_unknown then
+  is_forgotten = call('HGET', entry, '') ~= 'alive'
+  if not is_forgotten then
     redis.call('PEXPIRE', entry, ALIVE)
     add_member('processes', sender, ALIVE)
     for name, state in pairs(request.states) do
@@ -232,11 +232,11 @@ if sender then
   end
 end
 
-if not is_unknown then
+if not is_forgotten then
   for _, report in ipairs(request.reports) do handle(report) end
 end
 
-local reply = {revision, now, is_unknown and 1 or 0}
+local reply = {revision, now, is_forgotten and 1 or 0}
 -- A sender that is merely behind has the changes on their way, through the channel.
 if not request.revision or request.revision > revision then
   local fields, records = call('HGETALL', circuits), {}
