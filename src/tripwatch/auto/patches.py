@@ -19,7 +19,7 @@ from tripwatch.auto.wrappers import Function
 PATCHES: dict[str, dict[str, Function]] = http.PATCHES | grpc.PATCHES
 
 # The first version that each adapter suits, and the first that it may not, as in the extras.
-_URLLIB3 = {"urllib3": ((2, 2), (3,))}
+_URLLIB3 = {"urllib3": ((2, 2, 1), (3,))}
 VERSIONS: dict[str, dict[str, tuple[tuple[int, ...], tuple[int, ...]]]] = {
     "httpx": {"httpx": ((0, 27), (1,))},
     "httpx2": {"httpx2": ((2, 18), (3,))},
