@@ -387,3 +387,43 @@ def test_refusals_of_other_calls_push_no_answer_out(cached, breaker):
             get(unknown)
     breaker.force_open()
     assert get("known") == 1
+
+
+def test_key_may_take_the_arguments_and_so_read_the_instance(breaker):
+    class Client:
+        token = "ada"
+
+        @fallback(LastGood(key=lambda self, page: self.token), Default(NOTHING))
+        @breaker
+        def inbox(self, page):
+            return self.token, page
+
+    client = Client()
+    client.inbox(1)
+    breaker.force_open()
+    assert (client.inbox(1), client.inbox(2)) == (("ada", 1), NOTHING)
+    client.token = "bo"
+    assert client.inbox(1) == NOTHING
+
+
+async def test_a_result_is_not_kept_if_the_token_changed_during_the_call(cached, breaker):
+    client = {"token": "ada"}
+
+    async def fetch():
+        await asyncio.sleep(0)
+        return f"profile of {client['token']}"
+
+    profile = cached(fetch, key=lambda: client["token"])
+    asyncio.get_running_loop().call_soon(client.update, {"token": "bo"})
+    assert await profile() == "profile of bo"
+    breaker.force_open()
+    client["token"] = "ada"
+    assert await profile() == NOTHING
+
+
+@pytest.mark.parametrize("newer", [threading.Lock(), "x" * 2000], ids=["uncopyable", "too large"])
+def test_a_newer_result_that_cannot_be_kept_ends_the_older_one(cached, breaker, newer):
+    read = cached(iter(["old", newer]).__next__, max_bytes=1500)
+    assert [read(), read()] == ["old", newer]
+    breaker.force_open()
+    assert read() == NOTHING

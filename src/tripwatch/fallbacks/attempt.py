@@ -21,7 +21,7 @@ class Attempt(Watch):
     ) -> None:
         super().__init__(function, wrapper)
         self.args, self.kwargs = args, kwargs
-        self.cache_keys: dict[object, tuple[object, int]] = {}
+        self.cache_keys: dict[object, tuple[tuple[object, ...], int]] = {}
         self.id = deferred_id()
 
     def refuse_lazy(self, result: object) -> None:

@@ -1,5 +1,6 @@
 """Answering with what the same call last returned."""
 
+import inspect
 import itertools
 import logging
 import threading
@@ -53,7 +54,8 @@ class LastGood(Handler[Never]):
     Args:
         max_age: How many seconds a result is kept.
         max_size: The most results to keep. The least recently used one goes first.
-        key: Takes no arguments and returns who is asking, such as the current user or token.
+        key: Returns who is asking, such as the current user or token. It takes no arguments, or
+            the same ones as the function, as in `lambda self, *args, **kwargs: self.token`.
         shared: True if all callers may get the same answer for the same arguments.
         max_bytes: The most memory for results and their keys, with results measured as pickles.
         clock: The source of ages.
@@ -64,7 +66,7 @@ class LastGood(Handler[Never]):
         max_age: Duration = 300,
         max_size: int = 1024,
         *,
-        key: Callable[[], object] | None = None,
+        key: Callable[..., object] | None = None,
         shared: bool = False,
         max_bytes: int = 64 * 2**20,
         clock: Callable[[], float] = time.monotonic,
@@ -74,8 +76,9 @@ class LastGood(Handler[Never]):
         self._max_bytes = checks.count("max_bytes", max_bytes)
         if checks.flag("shared", shared) == (key is not None):
             raise TypeError("give LastGood key= or shared=True, not both" if shared else _CHOOSE)
-        if key is not None:
+        self._key_takes_arguments = key is not None and _needs_arguments(
             checks.function("key", key)
+        )
         checks.function("clock", clock)
         self._key, self._clock = key, clock
         self._lock = threading.RLock()
@@ -107,11 +110,18 @@ class LastGood(Handler[Never]):
                 attempt.function,
                 key_for(attempt.args),
                 key_for(sorted(attempt.kwargs.items())) if attempt.kwargs else None,
-                None if self._key is None else key_for(self._key()),
+                self._identify(attempt),
             )
             attempt.cache_keys[self] = key, next(_ticks)
         except Exception as fault:
             self._warn(attempt, "no key can be made from the arguments and `key`", fault)
+
+    def _identify(self, attempt: Attempt) -> object:
+        if self._key is None:
+            return None
+        if self._key_takes_arguments:
+            return key_for(self._key(*attempt.args, **attempt.kwargs))
+        return key_for(self._key())
 
     def returned(self, attempt: Attempt, result: object) -> None:
         if status_of(result) >= 400:
@@ -119,10 +129,13 @@ class LastGood(Handler[Never]):
                 self._drop(attempt)
         elif self in attempt.cache_keys and attempt.succeeded:
             try:
-                self._store(attempt, Frozen(result, _check_part))
+                # If a shared client's token changed meanwhile, the result may be either user's.
+                if self._identify(attempt) == attempt.cache_keys[self][0][-1]:
+                    self._store(attempt, Frozen(result, _check_part))
             except _FailedResponse:
                 pass
             except Exception as fault:
+                self._drop(attempt)  # The answer that is kept is no longer the last good one.
                 self._warn(attempt, "the result cannot be copied, or is over max_bytes", fault)
 
     def raised(self, attempt: Attempt, error: Exception) -> None:
@@ -163,6 +176,14 @@ class LastGood(Handler[Never]):
             self._warned.add(function)
             fields = {FUNCTION: function.name, REASON: reason, ERROR_TYPE: error_type_of(fault)}
             function.emitter().log(logging.WARNING, names.UNCACHED_EVENT, fields)
+
+
+def _needs_arguments(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError) as error:  # A built-in with no signature gives a ValueError.
+        return isinstance(error, TypeError)
+    return False
 
 
 def _check_part(part: object) -> bool:
