@@ -14,7 +14,7 @@ from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.permit import Permit
 from tripwatch.breaker.streams import guard_async_generator, guard_generator
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout, run_on_worker
-from tripwatch.core.states import CLOSED, IGNORED, SUCCESS
+from tripwatch.core.states import CLOSED, IGNORED, SUCCESS, TIMEOUT
 from tripwatch.telemetry.fields import function_name
 
 Function = Callable[..., Any]
@@ -47,6 +47,39 @@ def _new_run(watch: _Watch, fn: Function) -> Run | None:
     return runs[-1]
 
 
+class ThreadedRun(concurrent.futures.Future[Any]):
+    """A run of `fn` on another thread, which goes on even if its caller stops waiting."""
+
+    def __init__(self, fn: Function) -> None:
+        super().__init__()
+        self.fn = fn
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        if not self.set_running_or_notify_cancel():
+            return None
+        try:
+            self.set_result(result := work())
+        except BaseException as error:
+            self.set_exception(error)
+            raise
+        return result
+
+
+abandoned_runs: ContextVar[list[ThreadedRun] | None] = ContextVar("abandoned_runs", default=None)
+"""Where it is set, it collects the runs that time out, so that a replay can learn their end."""
+
+
+def _run_with_timeout(call: Call, timeout: float, fn: Function, work: Callable[[], Any]) -> Any:
+    if (abandoned := abandoned_runs.get()) is None:
+        return run_on_worker(call, timeout, work)
+    threaded = ThreadedRun(fn)
+    try:
+        return run_on_worker(call, timeout, partial(threaded.run, work))
+    finally:
+        if call.outcome is TIMEOUT:
+            abandoned.append(threaded)
+
+
 def run(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     settings = engine.settings
     timeout = settings.timeout
@@ -59,7 +92,7 @@ def run(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, A
     try:
         try:
             if timeout is not None:
-                result = run_on_worker(call, timeout, partial(fn, *args, **kwargs))
+                result = _run_with_timeout(call, timeout, fn, partial(fn, *args, **kwargs))
             else:
                 result = fn(*args, **kwargs) if kwargs else fn(*args)
         finally:

@@ -11,14 +11,29 @@ from tripwatch._gc import skipped_in_gc
 from tripwatch.breaker.circuit import CircuitBreaker, breakers
 from tripwatch.breaker.classify import find_rejection, is_rejection, judge_error, recognise
 from tripwatch.breaker.engine import replaying
-from tripwatch.breaker.functions import Function, Run, is_kind, watching
+from tripwatch.breaker.functions import (
+    Function,
+    Run,
+    ThreadedRun,
+    abandoned_runs,
+    is_kind,
+    watching,
+)
 from tripwatch.breaker.streams import first_step
 from tripwatch.core.states import CLOSED, IGNORED, OPEN, SLOW, SUCCESS
 from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.fields import function_name
 
-__all__ = ["Function", "GuardedFunction", "Watch", "as_replay", "first_step", "global_emitter"]
+__all__ = [
+    "Function",
+    "GuardedFunction",
+    "ThreadedRun",
+    "Watch",
+    "as_replay",
+    "first_step",
+    "global_emitter",
+]
 
 
 class GuardedFunction:
@@ -131,6 +146,20 @@ class Watch:
                 return False
         return True
 
+    def succeeded_late(self, run: ThreadedRun) -> bool:
+        """Whether an abandoned run, which has now ended, did the whole call successfully."""
+        if run.cancelled() or run.exception() is not None:
+            return False
+        if run.fn is self.function.fn:
+            return self.succeeded
+        tests = [breaker._engine.settings.failure_if for breaker in self.function.breakers]
+        is_body = run.fn is self.function.layers[-1]
+        try:
+            return is_body and not any(test(run.result()) for test in tests if test is not None)
+        except Exception as fault:
+            self.function.emitter().fault("failure_if", fault)
+            return False
+
     def is_excused(self, error: Exception) -> bool:
         """Whether its own breaker ignores the body's error, or takes it for an answer."""
         is_answer = any(not run.returned and _is_success(run) for run in self._body_runs()[-1:])
@@ -147,14 +176,18 @@ def _is_success(run: Run) -> bool:
 
 
 @contextmanager
-def as_replay() -> Iterator[None]:
-    """In this block, the successes of guarded calls count but their failures move no circuit."""
-    token = replaying.set(is_running := ["replay"])
+def as_replay(abandoned: list[ThreadedRun]) -> Iterator[None]:
+    """In this block, the successes of guarded calls count but their failures move no circuit.
+
+    Sync calls that time out, and so are left running on their threads, are added to `abandoned`.
+    """
+    token, collecting = replaying.set(is_running := ["replay"]), abandoned_runs.set(abandoned)
     try:
         yield
     finally:
         is_running.clear()  # A task that was started in the block may outlive it.
         _reset(replaying, token)
+        _reset(abandoned_runs, collecting)
 
 
 @skipped_in_gc

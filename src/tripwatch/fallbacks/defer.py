@@ -12,6 +12,7 @@ from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.queues import record
 from tripwatch.fallbacks.queues.queue import Queue
+from tripwatch.fallbacks.results import is_failed_response
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,11 @@ class Defer(Handler[Receipt]):
     def before(self, attempt: Attempt) -> None:
         # Two such calls inside one replayed call must not share its id, as if they were repeats.
         attempt.id = None
+
+    def returned(self, attempt: Attempt, result: object) -> None:
+        if is_failed_response(result) and attempt.succeeded:
+            name = self._name or attempt.function.name
+            self._queue._replayer.histories[name].failed_responses += 1
 
     async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> Receipt:
         if not attempt.was_rejected:

@@ -43,3 +43,8 @@ def status_of(result: Any) -> int:
 
 def is_failed_response(result: object) -> bool:
     return is_http_failure(status_of(result))
+
+
+def is_refusal(result: object) -> bool:
+    """Whether it is a response with a healthy "no", such as a 403 or a 404."""
+    return (status := status_of(result)) >= 400 and not is_http_failure(status)

@@ -264,3 +264,24 @@ def test_calls_that_a_closed_circuit_throttles_are_deferred_and_run_once(queue, 
         wall.advance(1), queue.replay(rate=None)
     assert throttled and set(throttled) <= set(sent)
     assert (len(sent), queue.depth()) == (len(set(sent)), Depth(0, 0, 0))
+
+
+@on_sqlite
+def test_a_refusal_that_is_returned_is_set_aside_and_not_thrown_away(make_queue, make_breaker):
+    queue, breaker = make_queue(max_failures=1), make_breaker()
+    post = fallback(Defer(queue, name="post"))(breaker(lambda status: httpx.Response(status)))
+    breaker.force_open(), post(401), post(201), breaker.reset()
+    assert queue.replay(rate=None) == Replayed(done=1, set_aside=1)
+    assert queue.set_aside()[0].args == [401]
+
+
+@on_sqlite
+def test_live_calls_that_return_a_503_are_no_proof_that_an_outage_is_over(
+    queue, make_breaker, wall
+):
+    breaker = make_breaker()
+    post = fallback(Defer(queue, name="post"))(breaker(lambda: httpx.Response(503)))
+    breaker.force_open(), post(), breaker.reset()
+    for _ in range(20):
+        post(), wall.advance(60), queue.replay(rate=None)
+    assert (queue.depth().waiting, queue.depth().set_aside) == (1, 0)

@@ -24,13 +24,18 @@ class History:
         """How many replayed calls have failed since any call, live or replayed, last succeeded."""
         self.paused_until = -math.inf
         """The end of the wait that the dependency last asked for, as with `Retry-After`."""
-        self._successes, self._was_closed = function.count_successes(), True
+        self.failed_responses = 0
+        """Live calls that returned a 503 or the like, which the breaker took for successes."""
+        self._successes, self._was_closed = self._count_successes(), True
         self._checked_at = self._failing_since = now
         self._succeeded_after = -math.inf
 
+    def _count_successes(self) -> int:
+        return self.function.count_successes() - self.failed_responses
+
     def check(self, now: float) -> None:
         """Take note of the calls that have succeeded since the last check."""
-        successes, is_closed = self.function.count_successes(), self.function.is_closed()
+        successes, is_closed = self._count_successes(), self.function.is_closed()
         if successes > self._successes:
             self.streak, self._succeeded_after = 0, self._checked_at
         elif is_closed and not self._was_closed:  # An operator or the fleet closed it.
@@ -42,7 +47,7 @@ class History:
         self._failing_since = self._failing_since if self.streak else now
         self.streak += 1
         self.paused_until = now + min(retry_after, LONGEST_RETRY_AFTER)
-        self._successes, self._checked_at = self.function.count_successes(), now
+        self._successes, self._checked_at = self._count_successes(), now
 
     def fails_alone(self, call: DeferredCall) -> bool:
         """Whether a call that has just failed again did so while other calls work.

@@ -199,6 +199,14 @@ class RabbitMQCursor:
                 channel.put_back(tag)
         return len(self._earlier_notes)
 
+    def detach(self) -> None:
+        self._ack(self._own_notes)
+        name, selected = self._selected
+        others = [each for held in self.held.values() for each in held if each is not selected]
+        self.held = {name: [selected]}
+        while others and self._channel and self._channel.is_open:
+            self._channel.put_back(others.pop(0).tag)
+
     def _ack(self, tags: list[int]) -> None:
         while tags and self._channel and self._channel.is_open:
             self._channel.ack(tags.pop())

@@ -3,13 +3,10 @@
 A call leaves the queue only after it has run, so a crash repeats it and never loses it.
 """
 
-import asyncio
 import logging
 import math
-import signal
-import threading
 from collections import Counter, deque
-from copy import deepcopy
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,20 +16,18 @@ from opentelemetry.trace import Link, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tripwatch.breaker.classify import is_rejection, recognise
-from tripwatch.breaker.guarded import as_replay, global_emitter
+from tripwatch.breaker.guarded import global_emitter
 from tripwatch.core import checks
 from tripwatch.fallbacks import names
-from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.names import SET_ASIDE, WAITING
+from tripwatch.fallbacks.queues.attempt import ReplayAttempt
 from tripwatch.fallbacks.queues.executor import Executor
 from tripwatch.fallbacks.queues.history import LONGEST_STREAK, SHORT_STREAK, TRIES_IN_PLACE, History
 from tripwatch.fallbacks.queues.options import Options
 from tripwatch.fallbacks.queues.pacer import Pacer
 from tripwatch.fallbacks.queues.record import DeferredCall
 from tripwatch.fallbacks.queues.storage import Storage
-from tripwatch.fallbacks.results import is_failed_response
 from tripwatch.telemetry.emitter import Emitter
-from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
 # What became of a call. With SET_ASIDE, these are the values of REPLAY_OUTCOME.
@@ -164,41 +159,21 @@ class _Replay:
 
     async def _replay(self, call: DeferredCall, history: History) -> None:
         fields = self._fields(call)
-        # The arguments are copied, since a function may change them and then fail.
-        attempt = Attempt(history.function, *deepcopy((tuple(call.args), call.kwargs)))
-        attempt.id = call.id
+        attempt = ReplayAttempt(history.function, call)
         with history.function.emitter().span(names.REPLAY_EVENT, fields, _links(call)):
             try:
-                is_good = await self._call(attempt)
-            except BaseException as error:
-                if _is_interruption(error, self._pacer.on_loop):
-                    raise
-                await self._settle(call, history, attempt, fields, False, error)
-                if not isinstance(error, Exception | asyncio.CancelledError) and _may_be_signal():
-                    raise
-            else:
-                await self._settle(call, history, attempt, fields, is_good, None)
-
-    async def _call(self, attempt: Attempt) -> bool:
-        run = partial(attempt.function.fn, *attempt.args, **attempt.kwargs)
-        with attempt, as_replay():
-            if attempt.function.is_async:
-                result = await run()
-            else:
-                result = await asyncio.to_thread(run) if self._pacer.on_loop else run()
-        attempt.refuse_lazy(result)
-        return attempt.succeeded and not is_failed_response(result)
+                await attempt.run(self._pacer.on_loop)
+            except BaseException:
+                if attempt.abandoned:
+                    self._settle_later(call, attempt, WAITING)
+                raise
+            await self._settle(call, history, attempt, fields)
+            attempt.raise_if_signalled()
 
     async def _settle(
-        self,
-        call: DeferredCall,
-        history: History,
-        attempt: Attempt,
-        fields: dict[str, Any],
-        is_good: bool,
-        error: BaseException | None,
+        self, call: DeferredCall, history: History, attempt: ReplayAttempt, fields: dict[str, Any]
     ) -> None:
-        if is_good:
+        if attempt.is_done:
             self._replayer.finished.append(call.id)
             if call.not_before:
                 self._recovered_functions.add(call.function)
@@ -208,21 +183,41 @@ class _Replay:
             self._blocked.add(call.function)
             self._report(call, fields, REJECTED)
         else:
-            fields[ERROR_TYPE] = "failed_result" if error is None else error_type_of(error)
-            before, call = call.failures, self._after_failure(call, history, attempt, error)
-            call = replace(call, reason=_reason(call.failures, fields[ERROR_TYPE]))
+            fields[ERROR_TYPE] = attempt.error_type
+            before, call = call.failures, self._after_failure(call, history, attempt)
+            call = replace(call, reason=_reason(call.failures, attempt.error_type))
             outcome = FAILED if call.failures > before else POSTPONED
             is_last = outcome == FAILED and call.failures >= self._options.max_failures
             state = SET_ASIDE if is_last else WAITING
-            moved = await self._io(partial(self._cursor.move, state, call))
-            self._report(call, fields, SET_ASIDE if is_last and moved else outcome)
+            if attempt.abandoned:
+                self._settle_later(call, attempt, state)
+            elif await self._io(partial(self._cursor.move, state, call)) and is_last:
+                outcome = SET_ASIDE
+            self._report(call, fields, outcome)
+
+    def _settle_later(self, call: DeferredCall, attempt: ReplayAttempt, state: str) -> None:
+        """Keep a call from every replayer while a thread still runs it, since it may yet work."""
+        cursor, self._cursor = self._cursor, self._replayer.storage.cursor()
+        submit = self._replayer.executor.submit
+
+        def settle() -> None:
+            with closing(cursor):
+                if attempt.is_done:
+                    self._replayer.finished.append(call.id)
+                    self._log(call, self._fields(call), DONE)
+                    cursor.remove()
+                elif cursor.move(state, call) and state == SET_ASIDE:
+                    self._log(call, self._fields(call), SET_ASIDE)
+
+        submit(cursor.detach)
+        attempt.when_ended(lambda: submit(settle))
 
     def _after_failure(
-        self, call: DeferredCall, history: History, attempt: Attempt, error: BaseException | None
+        self, call: DeferredCall, history: History, attempt: ReplayAttempt
     ) -> DeferredCall:
         """The call, with this failure counted if it is the call's fault, and its rest set."""
-        now, failures = self._options.clock(), call.failures
-        if error is not None and _is_calls_own(error, attempt):
+        now, failures, error = self._options.clock(), call.failures, attempt.error
+        if attempt.is_own_fault:
             return replace(call, failures=failures + 1, not_before=now + history.rest(failures + 1))
         retry_after = known.retry_after if error is not None and (known := recognise(error)) else 0
         is_closed = history.function.is_closed()
@@ -253,6 +248,9 @@ class _Replay:
             self._failed_ids.add(call.id)
         elif outcome != REJECTED:
             self._failed_ids.discard(call.id)
+        self._log(call, fields, outcome)
+
+    def _log(self, call: DeferredCall, fields: dict[str, Any], outcome: str) -> None:
         fields[names.REPLAY_OUTCOME] = outcome
         if outcome == SET_ASIDE:
             fields[REASON] = call.reason
@@ -263,27 +261,6 @@ class _Replay:
 def _reason(failures: int, last: str) -> str:
     how = f"{failures} time{'s' * (failures > 1)}" if failures else "in an outage"
     return f"failed {how}, last: {last}"
-
-
-def _is_calls_own(error: BaseException, attempt: Attempt) -> bool:
-    """Whether an error is no sign of an outage, so that no other call is needed to judge it."""
-    if not isinstance(error, Exception):
-        return True
-    return attempt.is_excused(error) or attempt.is_healthy_no(error)
-
-
-def _is_interruption(error: BaseException, on_loop: bool) -> bool:
-    """Whether the replay itself is being stopped, which is not the call's failure."""
-    if isinstance(error, asyncio.CancelledError):
-        # The call may only have awaited some other task that was cancelled.
-        return on_loop and (task := asyncio.current_task()) is not None and task.cancelling() > 0
-    return isinstance(error, KeyboardInterrupt | GeneratorExit)
-
-
-def _may_be_signal() -> bool:
-    """Whether an exit may have come from the program's signal handler, and so must go on."""
-    is_main = threading.current_thread() is threading.main_thread()
-    return is_main and callable(signal.getsignal(signal.SIGTERM))
 
 
 def _links(call: DeferredCall) -> list[Link]:

@@ -41,7 +41,10 @@ class SQLiteStorage:
 class SQLiteCursor:
     def __init__(self, file: SQLiteFile) -> None:
         self._file = file
-        self._replay_lock: sqlite3.Connection | None = None
+        self._lock: sqlite3.Connection | None = None
+        """The lock of the only replayer, or after `detach` the lock of one call."""
+        self._call_locks = Path(f"{file.path}-running")
+        self._detached: list[int] = []
         self._selected: tuple[int, str, bytes] = (0, "", b"")
         self._attempts, self._has_begun = 0, False
         self._passed = 0
@@ -54,7 +57,7 @@ class SQLiteCursor:
         return self._next_in_order(SET_ASIDE, ())
 
     def _next_in_order(self, state: str, skipping: Collection[str]) -> DeferredCall | None:
-        query = f"{_positions(skipping)} AND not_before = 0 AND position > ? ORDER BY position"
+        query = f"{self._positions(skipping)} AND not_before = 0 AND position > ? ORDER BY position"
         if call := self._select(f"{query} LIMIT 1", state, *skipping, self._passed):
             self._passed = self._selected[0]
         return call
@@ -62,13 +65,33 @@ class SQLiteCursor:
     def next_due(self, skipping: Collection[str], now: float, oldest: bool) -> DeferredCall | None:
         if not self._may_replay():
             return None
-        due = f"{_positions(skipping)} AND not_before > 0 AND not_before <= ? ORDER BY not_before"
-        query = f"SELECT MIN(position) FROM ({due} LIMIT {SORT_WINDOW if oldest else 1})"
-        return self._select(query, WAITING, *skipping, now)
+        due = f"{self._positions(skipping)} AND not_before > 0 AND not_before <= ?"
+        window = f"{due} ORDER BY not_before LIMIT {SORT_WINDOW if oldest else 1}"
+        return self._select(f"SELECT MIN(position) FROM ({window})", WAITING, *skipping, now)
+
+    def _positions(self, skipping: Collection[str]) -> str:
+        marks, detached = ", ".join("?" * len(skipping)), ", ".join(map(str, self._detached))
+        wanted = f"function NOT IN ({marks}) AND position NOT IN ({detached})"
+        return f"SELECT position FROM calls WHERE state = ? AND {wanted}"
 
     def _may_replay(self) -> bool:
-        self._replay_lock = self._replay_lock or self._file.lock_replay()
-        return self._replay_lock is not None
+        if self._lock is None:
+            self._lock = self._file.try_lock(Path(f"{self._file.path}-lock"))
+            # Only the replayer makes and deletes these files, so one look at them is enough.
+            for path in self._call_locks.glob("*.lock") if self._lock else ():
+                if holder := self._file.try_lock(path):
+                    self._file.unlock(holder)
+                    path.unlink()
+                else:
+                    self._detached.append(int(path.stem))
+        return self._lock is not None
+
+    def detach(self) -> None:
+        self._erase_attempt()
+        self._call_locks.mkdir(exist_ok=True)
+        call_lock = self._file.try_lock(self._call_locks / f"{self._selected[0]}.lock")
+        self._file.unlock(self._lock)
+        self._lock = call_lock
 
     def _select(self, position: str, *values: object) -> DeferredCall | None:
         self._erase_attempt()
@@ -108,11 +131,4 @@ class SQLiteCursor:
         try:
             self._erase_attempt()
         finally:
-            with self._file.lock:
-                if self._replay_lock is not None:
-                    self._replay_lock.close()
-
-
-def _positions(skipping: Collection[str]) -> str:
-    marks = ", ".join("?" * len(skipping))
-    return f"SELECT position FROM calls WHERE state = ? AND function NOT IN ({marks})"
+            self._file.unlock(self._lock)

@@ -53,11 +53,11 @@ class SQLiteFile:
     """Connects on first use, and again if the file was replaced or the process forked."""
 
     def __init__(self, path: Path, timeout: float) -> None:
-        self._path, self._timeout = path, timeout
+        self.path, self._timeout = path, timeout
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._writes = 0
-        self.replay_lock: sqlite3.Connection | None = None
+        self.held_locks: set[sqlite3.Connection] = set()
         self.lock = threading.RLock()
         """Keeps a fork from happening in the middle of a statement."""
         with _files_lock:
@@ -81,7 +81,7 @@ class SQLiteFile:
     def _checkpoint(self, connection: sqlite3.Connection) -> None:
         # Before 3.51.3, a commit at the start of a checkpoint can corrupt the file (SQLite's
         # "WAL-reset bug"). So automatic checkpoints are off, and this one holds the write lock.
-        with closing(_open(self._path, self._timeout)) as writer:
+        with closing(_open(self.path, self._timeout)) as writer:
             writer.execute("BEGIN IMMEDIATE")
             with suppress(sqlite3.OperationalError):  # On a full disk, the log may still have room.
                 connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
@@ -95,14 +95,14 @@ class SQLiteFile:
 
     def _inode_at_path(self) -> int | None:
         try:
-            return self._path.stat().st_ino
+            return self.path.stat().st_ino
         except FileNotFoundError:
             return None
 
     def _connect(self) -> sqlite3.Connection:
         with suppress(FileExistsError):
-            self._path.touch(0o600, exist_ok=False)  # Arguments may be private.
-        connection = _open(self._path, self._timeout)
+            self.path.touch(0o600, exist_ok=False)  # Arguments may be private.
+        connection = _open(self.path, self._timeout)
         try:
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA wal_autocheckpoint = 0")
@@ -121,10 +121,10 @@ class SQLiteFile:
             "FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if (owner or version or tables) and owner != APPLICATION_ID:
-            raise QueueError(f"{self._path} is another database; give the queue a file of its own")
+            raise QueueError(f"{self.path} is another database; give the queue a file of its own")
         if version > VERSION:
             raise QueueError(
-                f"{self._path} has format {version}, and this release reads up to {VERSION}; "
+                f"{self.path} has format {version}, and this release reads up to {VERSION}; "
                 "upgrade tripwatch"
             )
         for reached, statements in enumerate(_MIGRATIONS[version:], version + 1):
@@ -143,10 +143,10 @@ class SQLiteFile:
                     raise
                 time.sleep(0.01)
 
-    def lock_replay(self) -> sqlite3.Connection | None:
-        """Become the only replayer, if there is none, until the result or the process ends."""
+    def try_lock(self, path: Path) -> sqlite3.Connection | None:
+        """Lock another file until `unlock` or the end of this process. None if it is locked."""
         with self.lock:
-            holder = _open(f"{self._path}-lock", 0)
+            holder = _open(path, 0)
             try:
                 holder.execute("PRAGMA journal_mode = OFF")
                 holder.execute("BEGIN IMMEDIATE")
@@ -155,8 +155,14 @@ class SQLiteFile:
                 if _is_busy(error):
                     return None
                 raise
-            self.replay_lock = holder
+            self.held_locks.add(holder)
             return holder
+
+    def unlock(self, holder: sqlite3.Connection | None) -> None:
+        with self.lock:
+            if holder is not None:
+                self.held_locks.discard(holder)
+                holder.close()
 
     def close(self) -> None:
         with self.lock:
@@ -165,7 +171,7 @@ class SQLiteFile:
                 self._connection = None
 
 
-def _open(path: Path | str, timeout: float) -> sqlite3.Connection:
+def _open(path: Path, timeout: float) -> sqlite3.Connection:
     return sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
 
 
@@ -196,8 +202,8 @@ def _resume() -> None:
 
 def _resume_in_child() -> None:
     for file in _paused:
-        if file.replay_lock is not None:
-            file.replay_lock.close()  # It guards no data, and the parent keeps its lock.
+        while file.held_locks:
+            file.held_locks.pop().close()  # It guards no data, and the parent keeps its lock.
     _resume()
 
 

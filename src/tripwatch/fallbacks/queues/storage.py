@@ -45,6 +45,9 @@ class Cursor(Protocol):
         Any later use of this cursor erases the record of this attempt.
         """
 
+    def detach(self) -> None:
+        """Keep only the selected call, however long, and let other cursors go on with the rest."""
+
     def remove(self) -> None: ...
 
     def move(self, state: str, call: DeferredCall) -> bool:
