@@ -9,7 +9,6 @@ import pickle
 import weakref
 from collections import OrderedDict
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 from tripwatch._fork import ForkSafeLock
@@ -23,6 +22,18 @@ _copies: OrderedDict[bytes, "Picklable"] = OrderedDict()
 _restoring = ForkSafeLock()
 
 
+class _Reference(weakref.ref["Picklable"]):
+    """It holds its own key in `live`, which takes far less memory than a callback for each."""
+
+    __slots__ = ("token",)
+    token: bytes
+
+
+def _forget(reference: Any, table: dict[bytes, Any] = live) -> None:
+    # `table` is bound here, since this can run at exit, after the module's names are cleared.
+    table.pop(reference.token, None)
+
+
 class Picklable:
     _token: bytes
     _is_copy = False
@@ -31,7 +42,8 @@ class Picklable:
 
     def _register(self, token: bytes | None = None) -> None:
         self._token = token = token or os.urandom(16)
-        live[token] = weakref.ref(self, partial(live.pop, token))
+        live[token] = reference = _Reference(self, _forget)
+        reference.token = token
 
     def _recipe(self) -> tuple[type["Picklable"], dict[str, Any], Any]:
         """Its class, the arguments that are fixed at construction, and what `_adopt` takes."""
