@@ -10,7 +10,7 @@ import time
 import pytest
 
 from tests.support import fail
-from tripwatch import Adaptive, CircuitBreaker, CircuitOpenError, NetFailures
+from tripwatch import CircuitBreaker, CircuitOpenError, NetFailures
 from tripwatch.testing import FakeClock
 
 NEVER = math.inf
@@ -140,12 +140,6 @@ def test_the_cause_is_the_commonest_error_and_not_the_last(clock):
     for error in [ConnectionError()] * 7 + [KeyError()]:
         breaker.admit().fail(error)
     assert breaker.snapshot().cause == "ConnectionError"
-
-
-def test_it_refuses_to_be_combined():
-    for combine in (lambda: Adaptive() | NetFailures(3), lambda: NetFailures(3) & Adaptive()):
-        with pytest.raises(TypeError, match=r"Adaptive\(\) cannot be combined"):
-            combine()
 
 
 # Hangs

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tripwatch import Adaptive
+from tripwatch import Adaptive, NetFailures
 from tripwatch.core.adaptive import Recovery
 from tripwatch.core.counters import Failure, Overload, share_failed
 from tripwatch.core.majority import Majority
@@ -226,7 +226,8 @@ def test_slow_calls_lengthen_what_is_brief_and_what_is_recent():
 
 
 @pytest.mark.parametrize(
-    ("votes", "leader"), [("a", "a"), ("ab", "a"), ("aaaaaabbb", "a"), ("aaaaaabbbb", "b")]
+    ("votes", "leader"),
+    [("a", "a"), ("ab", "a"), ("abc", "c"), ("aaaaaabbb", "a"), ("aaaaaabbbb", "b")],
 )
 def test_the_commonest_recent_vote_leads(votes, leader):
     majority = Majority()
@@ -236,3 +237,31 @@ def test_the_commonest_recent_vote_leads(votes, leader):
     majority.clear()
     majority.add("c")
     assert majority.leader == "c"
+
+
+def test_it_refuses_to_be_combined():
+    for combine in (lambda: Adaptive() | NetFailures(3), lambda: NetFailures(3) & Adaptive()):
+        with pytest.raises(TypeError) as refusal:
+            combine()
+        assert str(refusal.value) == (
+            "Adaptive() cannot be combined, since it also throttles; use it alone, or combine "
+            "NetFailures(8) in its place"
+        )
+
+
+def test_each_call_that_was_taken_for_a_success_is_given_back_once():
+    calls = Calls()
+    calls.play("FFFF")
+    first, *_, last = calls.begin(5)
+    calls.fail([last, first])
+    assert calls.counter.score == 3
+
+    first, *_, last = calls.begin(4)
+    calls.counter.ignored(first, calls.newest)
+    calls.fail([last])
+    assert calls.counter.score == 2
+
+    first, second = calls.begin(2)
+    calls.counter.ignored(second, calls.newest)
+    calls.fail([first])
+    assert calls.counter.score == 4

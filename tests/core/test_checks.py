@@ -1,5 +1,6 @@
 import asyncio
 import math
+import sys
 from datetime import timedelta
 from enum import Enum
 
@@ -85,3 +86,18 @@ def test_a_huge_integer_is_refused_by_name(huge):
         checks.count("n", huge)
     with pytest.raises(ValueError, match="factor is too large"):
         checks.number("factor", huge, "1 or more")
+
+
+def test_the_largest_integers_that_fit_are_taken():
+    assert checks.count("n", sys.maxsize) == sys.maxsize
+    assert checks.number("n", int(sys.float_info.max), "") == sys.float_info.max
+
+
+@pytest.mark.parametrize(
+    ("option", "fix"), [("probs", "did you mean probes?"), ("x", "give any of probes, trip")]
+)
+def test_an_unknown_option_is_refused_with_the_nearest_known_one(option, fix):
+    checks.known_options(["trip"], ["probes", "trip"])
+    with pytest.raises(TypeError) as refusal:
+        checks.known_options(["trip", option], ["probes", "trip"])
+    assert str(refusal.value) == f"there is no option {option!r}; {fix}"

@@ -6,7 +6,7 @@ from tests.core.rig import Rig
 from tripwatch import Adaptive, Backoff, ConsecutiveFailures, State, StateChange
 from tripwatch.core.adaptive import Recovery
 from tripwatch.core.backoff import jitter_source
-from tripwatch.core.phases import Transition, admitted_share, outage_of, pressure
+from tripwatch.core.phases import RemoteOrigin, Transition, admitted_share, outage_of, pressure
 
 OVERLOADED = "throttling: 11 of 14 calls failed, last: Boom"
 
@@ -276,7 +276,7 @@ def test_two_go_at_once_after_idle_time_or_with_settings(options, idle):
 
 
 @pytest.mark.parametrize(
-    ("others", "probes", "rest"), [(0, None, 20), (1, None, 5), (3, 2, 5), (0, 2, 20), (2, None, 5)]
+    ("others", "probes", "rest"), [(0, None, 20), (1, None, 5), (3, 2, 5), (0, 2, 20), (2, 2, 10)]
 )
 def test_slow_probes_leave_two_callers_in_three_free(others, probes, rest):
     rig = default(probes=probes)
@@ -363,3 +363,56 @@ def test_a_late_first_item_is_no_break():
     call = rig.start()
     rig.wait(2).deliver(call)
     assert rig.machine.phase.outage.stream_trial == 0
+
+
+def test_an_ignored_probe_that_gave_no_item_passes_nothing():
+    rig = Rig().ready()
+    rig.machine.ignored(rig.start(), rig.now)
+    assert rig.state == "half_open"
+
+
+# Other details
+
+
+@pytest.mark.parametrize("method", ["pause", "unwatch"])
+def test_a_call_that_is_not_watched_keeps_no_other_from_being_overdue(method):
+    rig = Rig(slow_after=1, trip=ConsecutiveFailures(1))
+    getattr(rig.machine, method)(call := rig.start())
+    assert rig.wait(5).state == "closed"
+    assert rig.machine.waited(call, rig.now) == (0 if method == "pause" else 5)
+    rig.start()
+    assert rig.wait(2).state == "open"
+
+
+def test_a_trip_for_silence_has_the_usual_first_wait():
+    rig = hung().wait(1)
+    assert (rig.state, rig.retry_after) == ("open", pytest.approx(0.1))
+
+
+def test_a_second_of_idle_time_is_enough_for_two_probes_at_once():
+    rig = default().trip()
+    rig.now = rig.machine.phase.until = 1001
+    assert not any(rig.wait(pause).refusal() for pause in (1, 0))
+
+
+def test_a_half_open_circuit_knows_when_it_was_last_used_and_changes_know_their_time():
+    rig = Rig().trip().wait(15)
+    assert (rig.state, rig.machine.phase.last_call, rig.changes[-1].at) == ("half_open", 1010, 1015)
+    rig.start()
+    assert rig.machine.phase.last_call == 1015
+    rig.machine.close(rig.now, "reset")
+    assert rig.changes[-1].at == 1015
+
+
+def test_a_fixed_wait_carries_no_rounds_into_the_next_outage():
+    assert Rig().recovered().trip().machine.failed_rounds == 0
+
+
+def test_overrides_and_the_fleet_are_causes_too():
+    rig = Rig()
+    rig.machine.hold_open(rig.now, 1, "down", RemoteOrigin(), standby=50)
+    assert rig.machine.phase.outage.cause == "fleet"
+    rig.machine.adopt_failed_rounds(7), rig.machine.end_standby()
+    assert (rig.machine.failed_rounds, rig.wait(1).state) == (7, "half_open")
+    rig.machine.force(rig.now, State.OPEN, None, "")
+    assert rig.machine.phase.outage.cause == "forced"

@@ -22,7 +22,7 @@ def test_twelve_calls_must_wait_and_three_later_ones_for_half_the_hang_time():
     assert silence(noise=3).evidence(200) and not silence(noise=4).evidence(200)
 
 
-@pytest.mark.parametrize("later", [(102, 103), (101.9, 102, 103), (102, 103, 103.05)])
+@pytest.mark.parametrize("later", [(102, 103), (101.5, 102, 103), (102, 103, 103.05)])
 def test_later_calls_must_begin_well_into_the_silence_and_apart(later):
     assert silence(later=later).evidence(200) is None
 

@@ -24,3 +24,9 @@ def test_every_outcome_is_counted_from_zero():
     totals.clear()
     assert totals.calls == dict.fromkeys(Outcome, 0)
     assert figures(totals) == (0, {}, 0, 0)
+
+
+def test_new_totals_are_not_in_shadow_and_share_no_counts():
+    Totals().count_transition("any")
+    assert Totals().transitions == {}
+    assert Totals().in_shadow is False
