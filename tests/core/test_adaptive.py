@@ -201,7 +201,7 @@ def test_pressure_rises_with_the_score_and_successes_work_it_off():
 
 
 def relapse(script, failed_for=0.0, probes_did_well=False):
-    return Calls(Recovery(99, failed_for, probes_did_well, success_takes=0)).play(script)
+    return Calls(Recovery(99, failed_for, 0, probes_did_well, success_takes=0)).play(script)
 
 
 def test_a_relapse_throttles_if_the_probes_did_well_or_calls_were_served_after_a_brief_outage():
@@ -219,10 +219,11 @@ def test_a_relapse_after_a_real_outage_opens_though_some_calls_succeed():
 
 
 def test_slow_calls_lengthen_what_is_brief_and_what_is_recent():
-    recovery = Recovery(at=0, failed_for=10.5, probes_did_well=False, success_takes=10)
+    recovery = Recovery(at=0, failed_for=10.5, rejected=7, probes_did_well=False, success_takes=10)
     assert recovery.was_brief and not recovery._replace(failed_for=11).was_brief
     assert recovery._replace(failed_for=-math.inf).was_brief
-    assert [recovery.is_recent(now, 2) for now in (0.04, 0.05, 21, 21.5)] == [0, 1, 1, 0]
+    assert [recovery.is_recent(now, 2) for now in (0.05, 0.06, 21, 21.5)] == [0, 1, 1, 0]
+    assert [recovery._replace(rejected=8).is_recent(now, 2) for now in (0, 0.001)] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -265,3 +266,11 @@ def test_each_call_that_was_taken_for_a_success_is_given_back_once():
     calls.counter.ignored(second, calls.newest)
     calls.fail([first])
     assert calls.counter.score == 4
+
+
+def test_a_failure_just_before_an_ignored_call_counts_once():
+    calls = Calls()
+    first, second = calls.begin(2)
+    calls.counter.ignored(second, calls.newest)
+    calls.fail([first])
+    assert calls.counter.score == 1

@@ -154,10 +154,11 @@ def test_the_cause_is_the_commonest_error_since_the_pressure_was_last_zero():
 @pytest.mark.parametrize(("script", "did_well"), [("SS", 1), ("FSS", 1), ("FFSS", 0), ("SFFSS", 1)])
 def test_the_rule_is_told_how_the_last_outage_went(script, did_well):
     rig, failed_for = default().trip(), float("-inf")
+    rig.refusal()
     for step in script:
         (rig.wait(6).fail if step == "F" else rig.wait(6).succeed)()
         failed_for = rig.now - 1000 if step == "F" else failed_for
-    assert rig.machine.phase.counter.recovery == Recovery(rig.now, failed_for, did_well, 0.25)
+    assert rig.machine.phase.counter.recovery == Recovery(rig.now, failed_for, 1, did_well, 0.25)
 
 
 # Silence
@@ -416,3 +417,10 @@ def test_overrides_and_the_fleet_are_causes_too():
     assert (rig.machine.failed_rounds, rig.wait(1).state) == (7, "half_open")
     rig.machine.force(rig.now, State.OPEN, None, "")
     assert rig.machine.phase.outage.cause == "forced"
+
+
+def test_a_lower_slow_after_makes_calls_overdue_at_once():
+    rig = Rig(slow_after=10, trip=ConsecutiveFailures(1))
+    rig.start()
+    rig.wait(5).reconfigure(slow_after=1)
+    assert rig.state == "open"

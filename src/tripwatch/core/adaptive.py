@@ -22,7 +22,7 @@ MOST_NOISE = 56
 PATIENCE = 4
 # With fewer failures than this for each success, the dependency still serves a useful share.
 FAILURES_PER_SUCCESS = 5
-# A relapse that takes no time at all shows no serving between the outages.
+# A sooner relapse takes heavy traffic. Without that it is a script, such as a test, and no quota.
 RELAPSE_AFTER, RELAPSE_WITHIN = 0.05, 3.0
 BRIEF_OUTAGE = 1.0
 
@@ -32,12 +32,13 @@ class Recovery(NamedTuple):
 
     at: float
     failed_for: float
+    rejected: int
     probes_did_well: bool
     success_takes: float
 
     def is_recent(self, now: float, failure_takes: float) -> bool:
         within = RELAPSE_WITHIN + self.success_takes + PATIENCE * failure_takes
-        return RELAPSE_AFTER <= now - self.at <= within
+        return (0 if self.rejected >= LIMIT else RELAPSE_AFTER) < now - self.at <= within
 
     @property
     def was_brief(self) -> bool:

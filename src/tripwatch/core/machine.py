@@ -262,6 +262,7 @@ class Machine:
             closed.counter.recovery = Recovery(
                 at=now,
                 failed_for=outage.failed_until - outage.since,
+                rejected=outage.rejected,
                 probes_did_well=outage.passed > outage.failed,
                 success_takes=self.latency.average,
             )
