@@ -142,13 +142,14 @@ class Call(TracedCall):
         with engine.lock:
             if self.first_item_after is None and self in engine.in_flight:
                 now = engine.clock()
-                if engine.machine.is_slow(self, now):
+                if engine.settings.slow_after and engine.machine.is_slow(self, now):
                     if replaying.get():
                         self.phase = None  # A replay's slowness moves no circuit.
                 elif self.waiting_since <= now:
                     engine.latency.succeeded(now, now - self.waiting_since)
                 engine.machine.delivered(self, now)
-        engine.outbox.deliver()
+        if engine.outbox.pending:
+            engine.outbox.deliver()
 
     # How it ends
 
@@ -179,7 +180,12 @@ class Call(TracedCall):
         settings, verdict = self.engine.settings, Verdict(IGNORED)
         try:
             verdict = judge_error(
-                error, settings.ignore, settings.failure_on, self.engine.emitter.fault, outcome
+                error,
+                settings.ignore,
+                settings.failure_on,
+                self.engine.emitter.fault,
+                outcome,
+                self.engine.latency.is_too_short,
             ) or Verdict(self.judge_cancellation())
         finally:
             if verdict.outcome is SUCCESS:
