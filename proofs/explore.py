@@ -35,7 +35,7 @@ def scenario(name: str, callers: int, *changes: dict[str, Any]) -> Scenario:
 
 def scenarios(callers: int) -> list[Scenario]:
     """Costly features get a caller fewer. Probes hang past their cap at 2 * probes + 1 callers."""
-    # Overdue after two ticks, when its place has already expired; and after one, before that.
+    # Overdue after two ticks, when its slot has already expired; and after one, before that.
     slow, slower = {"slow_after": TICK / 2, "probe_timeout": 2 * TICK}, {"slow_after": TICK}
     backoff = Backoff(TICK, factor=2, limit=2 * TICK, jitter=0)
     default = {"trip": ScriptedAdaptive(), "open_for": None, "probes": None}
@@ -45,8 +45,8 @@ def scenarios(callers: int) -> list[Scenario]:
         scenario("the defaults, reconfigured", fewer - 1, default, default | slower, {}),
         scenario("one probe", callers, {}),
         scenario("two probes", callers, {"probes": 2}),
-        scenario("overdue before the place expires", fewer, slow | {"probes": 2}),
-        scenario("overdue after the place expires", fewer, slower),
+        scenario("overdue before the slot expires", fewer, slow | {"probes": 2}),
+        scenario("overdue after the slot expires", fewer, slower),
         scenario("backoff", fewer, {"open_for": backoff}),
         scenario("ramp, switched on and off", fewer - 1, {"ramp_up": TICK}, {}),
         scenario("reconfigured", fewer, {}, {"probes": 2}, slower | {"trip": NetFailures(1)}),

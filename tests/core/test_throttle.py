@@ -74,7 +74,7 @@ def test_an_ignored_call_takes_its_share_of_rejections_with_it():
 
 @pytest.mark.parametrize(("served", "failures"), [(0, 8), (8, 21), (27, 70)])
 def test_it_gives_up_when_under_28_percent_of_admitted_calls_succeed(served, failures):
-    failing = throttle(100, served)
+    failing = throttle(1000, served)
     assert not any(failing.failed(101.5, 8) for _ in range(failures - 1))
     assert failing.failed(101.5, 8) == share_failed(failures, failures + served)
 
@@ -84,3 +84,4 @@ def test_it_is_not_judged_at_once_or_by_calls_from_before_it():
     assert not any(failing.failed(101.4, 8) for _ in range(20))
     assert failing.failed(200, 7) is None
     assert failing.failed(101.5, 8) == share_failed(21, 21)
+    assert throttle(100, 90).judged_from == 103

@@ -43,7 +43,8 @@ class Throttle:
         """If so, a call counts as served from its admission until it fails."""
         self.memory = max(MEMORY_SECONDS, 2 * success_takes)
         self.last_call = self.last_limited = now
-        self.judged_from = now + self.memory / 2
+        # A share that starts high needs longer to come down to what can be served.
+        self.judged_from = now + self.memory * max(0.5, self.share())
 
     def share(self) -> float:
         return min(1.0, (ADMITTED_PER_SUCCESS * self.served + SPARE_CALLS) / self.asked)
