@@ -383,3 +383,37 @@ def test_judging_does_not_read_a_streamed_body(server):
     with requests.get(server.url, stream=True) as response:
         assert judged(response.raise_for_status) == ("failure", "503", 0)
         assert response.raw.tell() == 0
+
+
+def with_urllib3(url, timeout):
+    urllib3.request("GET", url, timeout=timeout, retries=0)
+
+
+def with_an_sdk(url, timeout):
+    with llm_client(openai.OpenAI, url) as client:
+        client.chat.completions.create(**CHAT, timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    "get",
+    [
+        partial(httpx.get, verify=False),
+        partial(httpx2.get, verify=False),
+        requests.get,
+        with_urllib3,
+        with_an_sdk,
+    ],
+)
+@pytest.mark.parametrize(
+    ("usual", "timeout", "outcome"),
+    [(0.1, 0.005, "ignored"), (0.001, 0.005, "failure"), (30, 0.05, "failure")],
+)
+def test_a_tiny_timeout_in_a_function_counts_only_if_a_usual_call_meets_it(
+    server, make_breaker, clock, get, usual, timeout, outcome
+):
+    breaker = make_breaker()
+    breaker.call(clock.advance, usual)
+    server.does(Handler.hang)
+    with pytest.raises(Exception, match=r"(?i)time"):
+        breaker.call(partial(get, server.url, timeout=timeout))
+    assert counts(breaker) == {"success": 1, outcome: 1}
