@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.support import run_python
+from tripwatch.control.folder import service_names
 
 _PROGRAM = """
 import sys, requests, tripwatch
@@ -37,6 +38,15 @@ def launch(web, **variables):
 def test_without_the_variable_nothing_happens(web, tmp_path):
     assert launch(web, TRIPWATCH_RUN_DIR=str(tmp_path), OTEL_SERVICE_NAME="shop") == ("", "")
     assert not list(tmp_path.iterdir())
+
+
+def test_services_with_no_name_are_told_apart_by_their_folders(web, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIPWATCH_RUN_DIR", str(tmp_path / "run"))
+    for name in ("billing", "shop"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        launch(web, TRIPWATCH_AUTO="shadow")
+    assert service_names() == ["unknown_service:billing", "unknown_service:shop"]
 
 
 def test_a_bad_mode_is_logged(web):

@@ -65,7 +65,9 @@ def publish() -> None:
     try:
         from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector
 
-        name = str(OTELResourceDetector().detect().attributes.get(SERVICE_NAME, "unknown_service"))
+        # With one name for all, a command for one unnamed service would steer the others too.
+        unnamed = f"unknown_service:{os.path.basename(os.getcwd())}"
+        name = str(OTELResourceDetector().detect().attributes.get(SERVICE_NAME, unnamed))
         enable_control(name)
         if port := variable(PORT):
             _serve_metrics(name, port)
