@@ -8,7 +8,7 @@ import pytest
 from tests.support import boom, counts, eventually, fail
 from tripwatch import fallback
 from tripwatch.fallbacks import Defer, Depth, QueueFullError, Replayed, deferred_id, names
-from tripwatch.fallbacks.queues import pacer
+from tripwatch.fallbacks.queues import rate_limiter
 from tripwatch.testing import capture_telemetry
 
 
@@ -175,8 +175,8 @@ def test_replay_is_paced(queue, mailer, clock, monkeypatch):
     async def rest(self, seconds):
         clock.advance(seconds)
 
-    monkeypatch.setattr(pacer, "monotonic", clock)
-    monkeypatch.setattr(pacer.Pacer, "rest", rest)
+    monkeypatch.setattr(rate_limiter, "monotonic", clock)
+    monkeypatch.setattr(rate_limiter.RateLimiter, "sleep", rest)
     mailer.defer(*range(9))
     assert (queue.replay(rate=4), clock()) == (Replayed(9), 2)
 

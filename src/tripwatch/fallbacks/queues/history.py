@@ -43,7 +43,7 @@ class History:
         self._successes, self._was_closed, self._checked_at = successes, is_closed, now
 
     def failed(self, now: float, retry_after: float) -> None:
-        """Successes meanwhile are not noted: they may be parts of the call that failed."""
+        """Successes during the failed call are skipped, since they may be its own earlier steps."""
         self._failing_since = self._failing_since if self.streak else now
         self.streak += 1
         self.paused_until = now + min(retry_after, LONGEST_RETRY_AFTER)
@@ -52,22 +52,22 @@ class History:
     def fails_alone(self, call: DeferredCall) -> bool:
         """Whether a call that has just failed again did so while other calls work.
 
-        One outage cannot give a failure, a success and a failure. A rate limit can, so the first
-        time the success must also be the last thing that happened.
+        That needs a success between this call's two failures, which one outage cannot give. A rate
+        limit can give it, so before a call is first blamed, no other may have failed since then.
         """
         return (
             call.not_before > 0
-            and self._succeeded_after + self.rest(call.failures) >= call.not_before
+            and self._succeeded_after + self.backoff(call.failures) >= call.not_before
             and (self.streak == 0 or call.failures > 0)
         )
 
-    def rest(self, failures: int) -> float:
+    def backoff(self, failures: int) -> float:
         """How long a call waits after it fails, given the failures that count against it."""
         return self._retry_wait * 2.0 ** min(failures - 1, MAX_DOUBLINGS) if failures else 0.0
 
     def is_too_soon(self, call: DeferredCall, now: float) -> bool:
         """Whether to leave a failed call alone for now. The pause grows with the outage."""
-        failed_at = call.not_before - self.rest(call.failures)
+        failed_at = call.not_before - self.backoff(call.failures)
         shortest = self._retry_wait / 10
         pause = max((failed_at - self._failing_since) / 4, shortest)
         return call.not_before > 0 and now - failed_at < min(pause, shortest * 2**MAX_DOUBLINGS)

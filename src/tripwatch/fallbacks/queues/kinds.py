@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Unpack
 
 from tripwatch.core import checks
-from tripwatch.fallbacks.queues.options import Options, QueueOptions
+from tripwatch.fallbacks.queues.options import QueueOptions, QueueSettings
 from tripwatch.fallbacks.queues.queue import Queue
 from tripwatch.fallbacks.queues.storage import QueueError
 
@@ -30,7 +30,7 @@ class SQLiteQueue(Queue):
 
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError(f"path={path!r} would not outlive the process; give a file's path")
-        file, checked = Path(path).expanduser().resolve(), Options(options)
+        file, checked = Path(path).expanduser().resolve(), QueueSettings(options)
         name = checks.name(file.stem if name is None else name)
         storage = SQLiteStorage(file, checked.timeout)
         try:
@@ -58,7 +58,7 @@ class RabbitMQQueue(Queue):
     ) -> None:
         from tripwatch.fallbacks.queues.rabbitmq import RabbitMQStorage  # It needs an extra.
 
-        name, checked = checks.name(name), Options(options)
+        name, checked = checks.name(name), QueueSettings(options)
         if name.startswith("amq.") or len(name.encode()) > checks.MAX_TEXT:
             raise ValueError(
                 f"name={name!r} is not allowed by RabbitMQ; give at most {checks.MAX_TEXT} bytes "

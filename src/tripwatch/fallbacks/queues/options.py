@@ -17,7 +17,7 @@ class QueueOptions(TypedDict, total=False):
     clock: Callable[[], float]
 
 
-class Options:
+class QueueSettings:
     """`QueueOptions`, checked and with their defaults."""
 
     def __init__(self, given: QueueOptions) -> None:

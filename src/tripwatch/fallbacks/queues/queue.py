@@ -15,8 +15,8 @@ from tripwatch.fallbacks import names
 from tripwatch.fallbacks.handler import finish
 from tripwatch.fallbacks.queues.executor import Executor
 from tripwatch.fallbacks.queues.history import History
-from tripwatch.fallbacks.queues.options import Options
-from tripwatch.fallbacks.queues.pacer import DEFAULT_RATE, Pacer
+from tripwatch.fallbacks.queues.options import QueueSettings
+from tripwatch.fallbacks.queues.rate_limiter import DEFAULT_RATE, RateLimiter
 from tripwatch.fallbacks.queues.record import DeferredCall
 from tripwatch.fallbacks.queues.replay import Replayed, Replayer
 from tripwatch.fallbacks.queues.storage import Cursor, Depth, QueueError, QueueFullError, Storage
@@ -42,7 +42,7 @@ class Queue:
         clock: The source of ages, which must outlast the process (`time.time`).
     """
 
-    def __init__(self, name: str, storage: Storage, options: Options) -> None:
+    def __init__(self, name: str, storage: Storage, options: QueueSettings) -> None:
         self.name, self._storage, self._options, self._now = name, storage, options, options.clock
         self._executor = Executor(name, storage, options.timeout)
         self._replayer = Replayer(name, storage, self._executor, options)
@@ -70,13 +70,13 @@ class Queue:
 
     def replay(self, limit: int | None = None, *, rate: float | None = DEFAULT_RATE) -> Replayed:
         """Run the calls that can run now: at most `limit`, and `rate` a second (None for any)."""
-        return finish(self._replayer.replay(_limit(limit), Pacer(rate, on_loop=False)))
+        return finish(self._replayer.replay(_limit(limit), RateLimiter(rate, on_loop=False)))
 
     async def areplay(
         self, limit: int | None = None, *, rate: float | None = DEFAULT_RATE
     ) -> Replayed:
         """`replay` on this event loop. Sync functions run on a thread."""
-        return await self._replayer.replay(_limit(limit), Pacer(rate, on_loop=True))
+        return await self._replayer.replay(_limit(limit), RateLimiter(rate, on_loop=True))
 
     def worker(self, *, rate: float | None = DEFAULT_RATE, interval: Duration = 1) -> Worker:
         """Replays `rate` calls a second in the background, and when idle looks every `interval`."""

@@ -26,8 +26,8 @@ from tripwatch.fallbacks.queues.storage import QueueError
 LOOK_AHEAD = 1000
 # The broker closes a channel that holds a message past `consumer_timeout`, 30 minutes by default.
 LONGEST_HOLD = 30.0
-# Each fetch adds to a quorum queue's log, so useless searches are held to about this rate.
-USELESS_FETCHES_A_SECOND = 10
+# Each fetch adds to a quorum queue's log, so searches that find nothing are held to about this rate.
+IDLE_FETCHES_A_SECOND = 10
 # A note of an attempt needs to outlast only this process, so it is not written to disk.
 _ATTEMPTS = CLASSIC | {"x-message-ttl": 7 * 86_400_000}
 
@@ -54,7 +54,7 @@ class RabbitMQStorage:
         self.reader = Connection(self._url, self._timeout)
         self.writer = Connection(self._url, self._timeout)
         self.cursors: WeakSet[RabbitMQCursor] = WeakSet()
-        self.useless: dict[str, tuple[object, float]] = {}
+        self.empty_searches: dict[str, tuple[object, float]] = {}
         """For each queue, a search that found nothing, and when it is worth making again."""
 
     def _held(self, name: str) -> list[Held]:
@@ -153,7 +153,7 @@ class RabbitMQCursor:
         oldest = oldest and self._has_begun  # Sorting is not worth its fetches if nothing can run.
         held = self.held.get(name, [])
         wanted, last = list(filter(is_wanted, held)), held[-1] if held else None
-        if not wanted and self._is_useless(name, skipping):
+        if not wanted and self._was_empty_lately(name, skipping):
             return None
         while len(held) < LOOK_AHEAD and not (last and is_resting(last)):
             # Calls that failed or were put back may be out of order, so all of them are fetched.
@@ -164,14 +164,14 @@ class RabbitMQCursor:
             held = self.held[name]
             if is_wanted(last):
                 wanted.append(last)
-        if not wanted and len(held) > USELESS_FETCHES_A_SECOND:
-            again = time.monotonic() + len(held) / USELESS_FETCHES_A_SECOND
-            self._storage.useless[name] = (set(skipping), len(held)), again
+        if not wanted and len(held) > IDLE_FETCHES_A_SECOND:
+            again = time.monotonic() + len(held) / IDLE_FETCHES_A_SECOND
+            self._storage.empty_searches[name] = (set(skipping), len(held)), again
         candidates = wanted if oldest else wanted[:1]
         return self._select(name, min(candidates, key=lambda x: x.call.stored_at, default=None))
 
-    def _is_useless(self, name: str, skipping: Collection[str]) -> bool:
-        search, again = self._storage.useless.get(name, (None, 0.0))
+    def _was_empty_lately(self, name: str, skipping: Collection[str]) -> bool:
+        search, again = self._storage.empty_searches.get(name, (None, 0.0))
         if time.monotonic() >= again:
             return False
         count = self._storage.reader.declare(name) + len(self.held.get(name, ()))

@@ -23,8 +23,8 @@ from tripwatch.fallbacks.names import SET_ASIDE, WAITING
 from tripwatch.fallbacks.queues.attempt import ReplayAttempt
 from tripwatch.fallbacks.queues.executor import Executor
 from tripwatch.fallbacks.queues.history import LONGEST_STREAK, SHORT_STREAK, TRIES_IN_PLACE, History
-from tripwatch.fallbacks.queues.options import Options
-from tripwatch.fallbacks.queues.pacer import Pacer
+from tripwatch.fallbacks.queues.options import QueueSettings
+from tripwatch.fallbacks.queues.rate_limiter import RateLimiter
 from tripwatch.fallbacks.queues.record import DeferredCall
 from tripwatch.fallbacks.queues.storage import Storage
 from tripwatch.telemetry.emitter import Emitter
@@ -47,7 +47,9 @@ class Replayed:
 class Replayer:
     """What one queue's replays share."""
 
-    def __init__(self, name: str, storage: Storage, executor: Executor, options: Options) -> None:
+    def __init__(
+        self, name: str, storage: Storage, executor: Executor, options: QueueSettings
+    ) -> None:
         self.name, self.storage, self.executor, self.options = name, storage, executor, options
         self.histories: dict[str, History] = {}
         self.finished: deque[str] = deque(maxlen=1000)
@@ -76,18 +78,18 @@ class Replayer:
         fields = {names.QUEUE_NAME: self.name} | fields
         self.emitter().log(logging.WARNING, names.REPLAY_EVENT, fields)
 
-    async def replay(self, limit: int | None, pacer: Pacer) -> Replayed:
-        self.check_runnable(pacer.on_loop)
-        return await _Replay(self, pacer).run(math.inf if limit is None else limit)
+    async def replay(self, limit: int | None, limiter: RateLimiter) -> Replayed:
+        self.check_runnable(limiter.on_loop)
+        return await _Replay(self, limiter).run(math.inf if limit is None else limit)
 
 
 class _Replay:
     """One replay, which ends when no call can run now."""
 
-    def __init__(self, replayer: Replayer, pacer: Pacer) -> None:
-        self._replayer, self._pacer, self._options = replayer, pacer, replayer.options
+    def __init__(self, replayer: Replayer, limiter: RateLimiter) -> None:
+        self._replayer, self._limiter, self._options = replayer, limiter, replayer.options
         self._histories, self._cursor = replayer.histories.copy(), replayer.storage.cursor()
-        self._io = partial(replayer.executor.arun, on_loop=pacer.on_loop)
+        self._io = partial(replayer.executor.arun, on_loop=limiter.on_loop)
         self._blocked: set[str] = set()
         """Functions whose calls must all wait for the next replay."""
         self._failed_functions: set[str] = set()
@@ -97,7 +99,7 @@ class _Replay:
 
     async def run(self, limit: float) -> Replayed:
         try:
-            while self._outcomes.total() < limit and not self._pacer.stopped:
+            while self._outcomes.total() < limit and not self._limiter.stopped:
                 if self._histories and self._blocked >= self._histories.keys():
                     break
                 failing = self._failing_functions()
@@ -105,7 +107,7 @@ class _Replay:
                     break
                 await self._consider(call, call.function in failing)
         finally:
-            await self._replayer.executor.close_cursor(self._cursor, on_loop=self._pacer.on_loop)
+            await self._replayer.executor.close_cursor(self._cursor, on_loop=self._limiter.on_loop)
         return Replayed(self._outcomes[DONE], len(self._failed_ids), self._outcomes[SET_ASIDE])
 
     def _failing_functions(self) -> set[str]:
@@ -144,7 +146,7 @@ class _Replay:
             or (is_failing and history.is_too_soon(call, now))
         ):
             self._blocked.add(call.function)
-        elif await self._pacer.take_turn():
+        elif await self._limiter.acquire():
             crashes = await self._io(self._cursor.begin)
             call = replace(call, failures=call.failures + crashes)
             if crashes and call.failures >= self._options.max_failures:
@@ -162,7 +164,7 @@ class _Replay:
         attempt = ReplayAttempt(history.function, call)
         with history.function.emitter().span(names.REPLAY_EVENT, fields, _links(call)):
             try:
-                await attempt.run(self._pacer.on_loop)
+                await attempt.run(self._limiter.on_loop)
             except BaseException:
                 if attempt.abandoned:
                     self._settle_later(call, attempt, WAITING)
@@ -215,10 +217,12 @@ class _Replay:
     def _after_failure(
         self, call: DeferredCall, history: History, attempt: ReplayAttempt
     ) -> DeferredCall:
-        """The call, with this failure counted if it is the call's fault, and its rest set."""
+        """The call, with this failure counted if it is the call's fault, and its next try set."""
         now, failures, error = self._options.clock(), call.failures, attempt.error
         if attempt.is_own_fault:
-            return replace(call, failures=failures + 1, not_before=now + history.rest(failures + 1))
+            return replace(
+                call, failures=failures + 1, not_before=now + history.backoff(failures + 1)
+            )
         retry_after = known.retry_after if error is not None and (known := recognise(error)) else 0
         is_closed = history.function.is_closed()
         fails_alone = is_closed and not retry_after and history.fails_alone(call)
@@ -227,13 +231,13 @@ class _Replay:
         self._failed_functions.add(call.function)
         if met_open_circuit and fails_alone:
             # Something that only this call needs is down, so it makes way without being blamed.
-            return replace(call, not_before=now + history.rest(failures + 1))
+            return replace(call, not_before=now + history.backoff(failures + 1))
         limit = SHORT_STREAK if call.function in self._recovered_functions else LONGEST_STREAK
         if met_open_circuit or not is_closed or history.streak >= limit:
             self._blocked.add(call.function)
         if fails_alone:  # Its first failure counts too, now that it is known to be no outage.
             failures = max(failures + 1, 2)
-        return replace(call, failures=failures, not_before=now + history.rest(failures))
+        return replace(call, failures=failures, not_before=now + history.backoff(failures))
 
     def _fields(self, call: DeferredCall) -> dict[str, Any]:
         return {

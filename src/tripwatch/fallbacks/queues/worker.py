@@ -6,14 +6,14 @@ from contextvars import Context
 from typing import Self
 
 from tripwatch.fallbacks.handler import finish
-from tripwatch.fallbacks.queues.pacer import Pacer
+from tripwatch.fallbacks.queues.rate_limiter import RateLimiter
 from tripwatch.fallbacks.queues.replay import Replayer
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, REASON
 
 # After this many calls the worker starts again, since a circuit may have closed meanwhile.
 BATCH = 500
-TROUBLE = "the worker cannot replay, and will keep trying; `queue.replay()` raises the error"
+CANNOT_REPLAY = "the worker cannot replay, and will keep trying; `queue.replay()` raises the error"
 
 
 class Worker:
@@ -24,30 +24,30 @@ class Worker:
 
     def __init__(self, replayer: Replayer, rate: float | None, interval: float) -> None:
         self._replayer, self._rate, self._interval = replayer, rate, interval
-        self._pacer = Pacer(rate, on_loop=False)
+        self._limiter = RateLimiter(rate, on_loop=False)
         self._running: threading.Thread | asyncio.Task[None] | None = None
 
-    def _prepare(self, on_loop: bool) -> Pacer:
+    def _prepare(self, on_loop: bool) -> RateLimiter:
         if self._running is not None:
             raise RuntimeError("this worker is running already; stop it first")
         self._replayer.check_runnable(on_loop)
-        self._pacer = Pacer(self._rate, on_loop=on_loop)
-        return self._pacer
+        self._limiter = RateLimiter(self._rate, on_loop=on_loop)
+        return self._limiter
 
-    async def _work(self, pacer: Pacer) -> None:
-        replayer, in_trouble = self._replayer, False
-        while not pacer.stopped:
+    async def _work(self, limiter: RateLimiter) -> None:
+        replayer, has_warned = self._replayer, False
+        while not limiter.stopped:
             try:
-                replayed = await replayer.replay(BATCH, pacer)
-                in_trouble = False
+                replayed = await replayer.replay(BATCH, limiter)
+                has_warned = False
                 if replayed.done + replayed.failed + replayed.set_aside >= BATCH:
                     continue
             except Exception as error:
-                if not in_trouble:
+                if not has_warned:
                     cause = error_type_of(error.__cause__ or error)
-                    replayer.warn({REASON: TROUBLE, ERROR_TYPE: cause})
-                in_trouble = True
-            await pacer.rest(self._interval)
+                    replayer.warn({REASON: CANNOT_REPLAY, ERROR_TYPE: cause})
+                has_warned = True
+            await limiter.sleep(self._interval)
 
     def start(self) -> Self:
         """Start replaying on a thread. In a program that forks, call this after the fork."""
@@ -59,7 +59,7 @@ class Worker:
 
     def stop(self) -> None:
         """Stop replaying, and wait for the call in progress."""
-        self._pacer.stop()
+        self._limiter.stop()
         if isinstance(self._running, threading.Thread):
             self._running.join()
             self._running = None
@@ -77,7 +77,7 @@ class Worker:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._pacer.stop()
+        self._limiter.stop()
         task, self._running = self._running, None
         if isinstance(task, asyncio.Task):
             await task

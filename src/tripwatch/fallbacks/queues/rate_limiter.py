@@ -1,4 +1,4 @@
-"""Waiting between replayed calls, on a thread or on an event loop."""
+"""Spacing out replayed calls, on a thread or on an event loop."""
 
 import asyncio
 import math
@@ -11,7 +11,7 @@ from tripwatch.core import checks
 DEFAULT_RATE = 50
 
 
-class Pacer:
+class RateLimiter:
     def __init__(self, rate: float | None, *, on_loop: bool) -> None:
         wanted = "calls a second above 0, or None for no pacing"
         if rate is not None and not checks.number("rate", rate, wanted) > 1 / checks.MAX_SECONDS:
@@ -28,7 +28,8 @@ class Pacer:
     def stop(self) -> None:
         self._stop.set()
 
-    async def rest(self, seconds: float) -> None:
+    async def sleep(self, seconds: float) -> None:
+        """`stop` cuts it short."""
         if isinstance(self._stop, threading.Event):
             self._stop.wait(seconds)
             return
@@ -36,9 +37,9 @@ class Pacer:
             async with asyncio.timeout(seconds):
                 await self._stop.wait()
 
-    async def take_turn(self) -> bool:
+    async def acquire(self) -> bool:
         """Wait until a call may start. Time spent idle is not saved up for a burst."""
         if (wait := self._next - monotonic()) > 0:
-            await self.rest(wait)
+            await self.sleep(wait)
         self._next = monotonic() + self._gap
         return not self.stopped
