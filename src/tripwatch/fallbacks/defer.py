@@ -77,8 +77,8 @@ class Defer(Handler[Receipt]):
         if not attempt.was_rejected:
             raise error
         function, queue = attempt.function, self._queue
-        name = self._name or function.name
-        call = record.new_call(str(uuid.uuid4()), name, attempt.args, attempt.kwargs, queue._now())
+        name, now = self._name or function.name, queue._options.clock()
+        call = record.new_call(str(uuid.uuid4()), name, attempt.args, attempt.kwargs, now)
         fields |= {names.QUEUE_NAME: queue.name, names.CALL_ID: call.id}
         await queue._put(call, on_loop=function.is_async)
         return Receipt(call.id, queue.name)

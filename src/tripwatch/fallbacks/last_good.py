@@ -23,7 +23,7 @@ from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.copies import Frozen
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.keys import key_for, size_of
-from tripwatch.fallbacks.results import is_failed_response, is_lazy, status_of
+from tripwatch.fallbacks.results import is_failed_response, is_lazy, is_refusal, status_of
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
@@ -33,6 +33,7 @@ _CHOOSE = (
     "If all callers may get the same answer for the same arguments, give shared=True."
 )
 _ticks = itertools.count()
+"""Puts the starts of calls and the drops of answers in order."""
 
 
 @dataclass(slots=True)
@@ -92,6 +93,7 @@ class LastGood(Handler[Never]):
             self._max_bytes * self._max_size, self._max_age, self._clock, attrgetter("weight")
         )
         self._dropped: LRUCache[int, int] = LRUCache(self._max_size)
+        """The tick at which an answer was last dropped, by the hash of its key."""
 
     def after_fork(self) -> None:
         """Called in a forked child, which keeps the results if it safely can."""
@@ -125,7 +127,7 @@ class LastGood(Handler[Never]):
 
     def returned(self, attempt: Attempt, result: object) -> None:
         if status_of(result) >= 400:
-            if not is_failed_response(result):
+            if is_refusal(result):
                 self._drop(attempt)
         elif self in attempt.cache_keys and attempt.succeeded:
             try:

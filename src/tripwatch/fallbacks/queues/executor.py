@@ -14,39 +14,41 @@ from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 from tripwatch._fork import reset_after_fork
+from tripwatch.fallbacks.handler import finish
 from tripwatch.fallbacks.queues.storage import Cursor, QueueError, Storage
 
 T = TypeVar("T")
-Job: TypeAlias = tuple[Future[Any], Callable[[], object]]
+Jobs: TypeAlias = "queue.SimpleQueue[tuple[Future[Any], Callable[[], object]] | None]"
+"""None tells the thread to end."""
 
 
 class Executor:
     """Runs jobs in order. Its thread starts on first use, and again after `stop` or a fork."""
 
     def __init__(self, name: str, storage: Storage, timeout: float) -> None:
-        self._name, self._storage, self._timeout = name, storage, timeout
+        self.name, self.storage, self._timeout = name, storage, timeout
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._jobs: queue.SimpleQueue[Job | None] | None = None
+        self._jobs: Jobs | None = None
         self._thread: threading.Thread | None = None
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
             # The queue is made here, because gevent may replace its class after the import.
-            jobs, is_new = self._jobs or queue.SimpleQueue(), self._jobs is None
-            if is_new:
+            if (jobs := self._jobs) is None:
+                # Stored first, because under gevent starting a thread lets other callers run.
+                jobs = self._jobs = queue.SimpleQueue()
                 self._start(jobs)
             jobs.put((future, work))
         return future
 
-    def _start(self, jobs: "queue.SimpleQueue[Job | None]") -> None:
-        name, previous = f"tripwatch-queue-{self._name}", self._thread
+    def _start(self, jobs: Jobs) -> None:
+        name, previous = f"tripwatch-queue-{self.name}", self._thread
         thread = threading.Thread(target=self._serve, args=(jobs, previous), name=name, daemon=True)
-        self._jobs = jobs  # Set first, because under gevent `start` lets other callers run.
         try:
             thread.start()
         except RuntimeError:
@@ -55,26 +57,24 @@ class Executor:
         self._thread = thread
 
     def run(self, work: Callable[[], T], timeout: float | None = None) -> T:
+        return finish(self.arun(work, timeout, on_loop=False))
+
+    async def arun(
+        self, work: Callable[[], T], timeout: float | None = None, *, on_loop: bool
+    ) -> T:
+        """Unless `on_loop` is set, this blocks and never suspends."""
         future, timeout = self.submit(work), timeout or self._timeout
         try:
-            return future.result(timeout)
-        except TimeoutError:
-            raise self._timed_out(future, timeout) from None
-        finally:
-            del future  # An error's traceback holds this frame, which must not hold the error.
-
-    async def arun(self, work: Callable[[], T], *, on_loop: bool) -> T:
-        """Unless `on_loop` is set, this blocks like `run` and never suspends."""
-        if not on_loop:
-            return self.run(work)
-        future = self.submit(work)
-        try:
-            async with asyncio.timeout(self._timeout):
+            if not on_loop:
+                return future.result(timeout)
+            async with asyncio.timeout(timeout):
                 return await asyncio.wrap_future(future)
         except TimeoutError:
-            raise self._timed_out(future, self._timeout) from None
+            effect = "nothing was done" if future.cancel() else "the request may yet take effect"
+            message = f"queue {self.name!r} did not answer in {timeout:g} s; {effect}"
+            raise QueueError(message) from None
         finally:
-            del future
+            del future  # An error's traceback holds this frame, which must not hold the error.
 
     async def close_cursor(self, cursor: Cursor, *, on_loop: bool) -> None:
         """The cursor is closed even if the wait for that times out or is cancelled."""
@@ -84,33 +84,27 @@ class Executor:
             with suppress(QueueError):
                 await self.arun(lambda: None, on_loop=on_loop)
 
-    def _timed_out(self, future: Future[Any], timeout: float) -> QueueError:
-        effect = "nothing was done" if future.cancel() else "the request may yet take effect"
-        return QueueError(f"queue {self._name!r} did not answer in {timeout:g} s; {effect}")
-
     def stop(self) -> None:
         with self._lock:
             if self._jobs is not None:
                 self._jobs.put(None)
                 self._jobs = None
 
-    def _serve(
-        self, jobs: "queue.SimpleQueue[Job | None]", previous: threading.Thread | None
-    ) -> None:
+    def _serve(self, jobs: Jobs, previous: threading.Thread | None) -> None:
         if previous is not None:
             previous.join()  # It was stopped, but may still be using the storage.
         while job := jobs.get():
             self._do(*job)
             del job  # It may hold the last reference to the queue, whose end stops this thread.
-        with suppress(*self._storage.errors):
-            self._storage.close()
+        with suppress(*self.storage.errors):
+            self.storage.close()
 
     def _do(self, future: Future[Any], work: Callable[[], object]) -> None:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(work())
-            except self._storage.errors as cause:
-                error = QueueError(f"queue {self._name!r} is unavailable: {cause!r}")
+            except self.storage.errors as cause:
+                error = QueueError(f"queue {self.name!r} is unavailable: {cause!r}")
                 error.__cause__ = cause
                 future.set_exception(error)
             except Exception as error:

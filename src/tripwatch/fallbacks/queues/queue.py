@@ -1,8 +1,8 @@
 """The public face of a queue."""
 
 import weakref
-from collections.abc import Callable, Collection, Generator
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -43,14 +43,14 @@ class Queue:
     """
 
     def __init__(self, name: str, storage: Storage, options: QueueSettings) -> None:
-        self.name, self._storage, self._options, self._now = name, storage, options, options.clock
+        self.name, self._storage, self._options = name, storage, options
         self._executor = Executor(name, storage, options.timeout)
-        self._replayer = Replayer(name, storage, self._executor, options)
+        self._replayer = Replayer(self._executor, options)
         self._emitter: Emitter | None = None
         weakref.finalize(self, self._executor.stop).atexit = False
 
     def _register(self, name: str, function: GuardedFunction) -> None:
-        history = History(function, self._options.retry_wait, self._now())
+        history = History(function, self._options.retry_wait, self._options.clock())
         if self._replayer.histories.setdefault(name, history).function.fn != function.fn:
             raise ValueError(
                 f"queue {self.name!r} already has another function called {name!r}; give each "
@@ -88,7 +88,8 @@ class Queue:
 
     def _measure(self, timeout: float) -> Depth:
         waiting, set_aside, oldest = self._executor.run(self._storage.measure, timeout)
-        return Depth(waiting, set_aside, 0.0 if oldest is None else max(0.0, self._now() - oldest))
+        age = 0.0 if oldest is None else max(0.0, self._options.clock() - oldest)
+        return Depth(waiting, set_aside, age)
 
     def _observe(self) -> list[Depth]:
         """The depth for the gauges, or nothing while the queue is out of reach."""
@@ -100,48 +101,44 @@ class Queue:
 
     def set_aside(self, limit: int | None = 100) -> list[DeferredCall]:
         """Up to `limit` of the calls that were too old, kept failing or could not be read."""
-        with closing(self._walk_set_aside(None)) as walk:
-            return [call for _, call in islice(walk, _limit(limit))]
+        with self._walk_set_aside() as (_, calls):
+            return list(islice(calls, _limit(limit)))
 
     def retry(self, *ids: str) -> int:
         """Make these set-aside calls wait again as if they were new. Gives how many it found."""
-        return self._change(self._retry, _ids(ids))
+        return self._take_set_aside(_ids(ids), retry=True)
 
     def retry_all(self) -> int:
         """`retry` every set-aside call."""
-        return self._change(self._retry, None)
+        return self._take_set_aside(None, retry=True)
 
     def discard(self, *ids: str) -> int:
         """Delete these set-aside calls for good. Gives how many it found."""
-        return self._change(lambda cursor, call: cursor.remove(), _ids(ids))
+        return self._take_set_aside(_ids(ids), retry=False)
 
     def discard_all(self) -> int:
         """`discard` every set-aside call."""
-        return self._change(lambda cursor, call: cursor.remove(), None)
+        return self._take_set_aside(None, retry=False)
 
-    def _retry(self, cursor: Cursor, call: DeferredCall) -> None:
-        fresh = replace(call, stored_at=self._now(), failures=0, not_before=0.0, reason="")
-        if not cursor.move(names.WAITING, fresh):
-            raise QueueError(f"queue {self.name!r} accepts no calls now; look for a broker alarm")
-
-    def _change(
-        self, change: Callable[[Cursor, DeferredCall], None], ids: Collection[str] | None
-    ) -> int:
-        found = 0
-        with closing(self._walk_set_aside(ids)) as walk:
-            for cursor, call in walk:
-                self._executor.run(partial(change, cursor, call))
+    def _take_set_aside(self, ids: set[str] | None, retry: bool) -> int:
+        found, clock = 0, self._options.clock
+        with self._walk_set_aside() as (cursor, calls):
+            for call in (each for each in calls if ids is None or each.id in ids):
+                fresh = replace(call, stored_at=clock(), failures=0, not_before=0.0, reason="")
+                if not retry:
+                    self._executor.run(cursor.remove)
+                elif not self._executor.run(partial(cursor.move, names.WAITING, fresh)):
+                    raise QueueError(
+                        f"queue {self.name!r} accepts no calls now; look for a broker alarm"
+                    )
                 found += 1
         return found
 
-    def _walk_set_aside(
-        self, ids: Collection[str] | None
-    ) -> Generator[tuple[Cursor, DeferredCall], None, None]:
+    @contextmanager
+    def _walk_set_aside(self) -> Iterator[tuple[Cursor, Iterator[DeferredCall]]]:
         cursor = self._storage.cursor()
         try:
-            while call := self._executor.run(cursor.next_set_aside):
-                if ids is None or call.id in ids:
-                    yield cursor, call
+            yield cursor, iter(partial(self._executor.run, cursor.next_set_aside), None)
         finally:
             finish(self._executor.close_cursor(cursor, on_loop=False))
 

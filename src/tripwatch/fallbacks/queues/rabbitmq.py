@@ -26,7 +26,7 @@ from tripwatch.fallbacks.queues.storage import QueueError
 LOOK_AHEAD = 1000
 # The broker closes a channel that holds a message past `consumer_timeout`, 30 minutes by default.
 LONGEST_HOLD = 30.0
-# Each fetch adds to a quorum queue's log, so searches that find nothing are held to about this rate.
+# Each fetch adds to a quorum queue's log, so fruitless searches are held to this rate.
 IDLE_FETCHES_A_SECOND = 10
 # A note of an attempt needs to outlast only this process, so it is not written to disk.
 _ATTEMPTS = CLASSIC | {"x-message-ttl": 7 * 86_400_000}

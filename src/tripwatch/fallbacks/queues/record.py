@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 VERSION = 1
@@ -62,6 +64,13 @@ def new_call(
     if size > MAX_BYTES:
         raise _too_large(where)
     return call
+
+
+def trace_links(call: DeferredCall) -> list[Link]:
+    """A link to the span that deferred the call, if there was one."""
+    context = TraceContextTextMapPropagator().extract({"traceparent": call.traceparent}, Context())
+    origin = get_current_span(context).get_span_context()
+    return [Link(origin)] if origin.is_valid else []
 
 
 def _check(value: object, where: str, room: int, depth: int) -> int:

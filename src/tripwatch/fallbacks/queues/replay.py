@@ -11,10 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from opentelemetry.context import Context
-from opentelemetry.trace import Link, get_current_span
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
 from tripwatch.breaker.classify import is_rejection, recognise
 from tripwatch.breaker.guarded import global_emitter
 from tripwatch.core import checks
@@ -25,8 +21,7 @@ from tripwatch.fallbacks.queues.executor import Executor
 from tripwatch.fallbacks.queues.history import LONGEST_STREAK, SHORT_STREAK, TRIES_IN_PLACE, History
 from tripwatch.fallbacks.queues.options import QueueSettings
 from tripwatch.fallbacks.queues.rate_limiter import RateLimiter
-from tripwatch.fallbacks.queues.record import DeferredCall
-from tripwatch.fallbacks.queues.storage import Storage
+from tripwatch.fallbacks.queues.record import DeferredCall, trace_links
 from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
@@ -47,10 +42,8 @@ class Replayed:
 class Replayer:
     """What one queue's replays share."""
 
-    def __init__(
-        self, name: str, storage: Storage, executor: Executor, options: QueueSettings
-    ) -> None:
-        self.name, self.storage, self.executor, self.options = name, storage, executor, options
+    def __init__(self, executor: Executor, options: QueueSettings) -> None:
+        self.executor, self.options = executor, options
         self.histories: dict[str, History] = {}
         self.finished: deque[str] = deque(maxlen=1000)
         """The ids of the latest calls to succeed. One whose removal failed must not run again."""
@@ -72,11 +65,11 @@ class Replayer:
         if function not in self._unknown_functions and len(self._unknown_functions) < 100:
             self._unknown_functions.add(function)
             reason = "no such function is registered here; its calls stay in the queue"
-            self.warn({FUNCTION: checks.printable(function), REASON: reason})
+            self.log(logging.WARNING, {FUNCTION: checks.printable(function), REASON: reason})
 
-    def warn(self, fields: dict[str, Any]) -> None:
-        fields = {names.QUEUE_NAME: self.name} | fields
-        self.emitter().log(logging.WARNING, names.REPLAY_EVENT, fields)
+    def log(self, level: int, fields: dict[str, Any], function: str = "") -> None:
+        fields = {names.QUEUE_NAME: self.executor.name} | fields
+        self.emitter(function).log(level, names.REPLAY_EVENT, fields)
 
     async def replay(self, limit: int | None, limiter: RateLimiter) -> Replayed:
         self.check_runnable(limiter.on_loop)
@@ -88,14 +81,17 @@ class _Replay:
 
     def __init__(self, replayer: Replayer, limiter: RateLimiter) -> None:
         self._replayer, self._limiter, self._options = replayer, limiter, replayer.options
-        self._histories, self._cursor = replayer.histories.copy(), replayer.storage.cursor()
+        self._histories = replayer.histories.copy()
+        self._cursor = replayer.executor.storage.cursor()
         self._io = partial(replayer.executor.arun, on_loop=limiter.on_loop)
         self._blocked: set[str] = set()
         """Functions whose calls must all wait for the next replay."""
         self._failed_functions: set[str] = set()
         self._recovered_functions: set[str] = set()
+        """Functions that have had a call succeed after it had failed."""
         self._failed_ids: set[str] = set()
-        self._outcomes: Counter[str] = Counter()
+        # All keys exist at once, since a call that ends late is counted on another thread.
+        self._outcomes = Counter(dict.fromkeys((DONE, FAILED, POSTPONED, REJECTED, SET_ASIDE), 0))
 
     async def run(self, limit: float) -> Replayed:
         try:
@@ -157,72 +153,54 @@ class _Replay:
     async def _set_aside(self, call: DeferredCall, reason: str) -> None:
         call = replace(call, reason=reason)
         if await self._io(partial(self._cursor.move, SET_ASIDE, call)):
-            self._report(call, self._fields(call), SET_ASIDE)
+            self._report(call, SET_ASIDE, self._fields(call))
 
     async def _replay(self, call: DeferredCall, history: History) -> None:
-        fields = self._fields(call)
-        attempt = ReplayAttempt(history.function, call)
-        with history.function.emitter().span(names.REPLAY_EVENT, fields, _links(call)):
+        attempt, fields = ReplayAttempt(history.function, call), self._fields(call)
+        with history.function.emitter().span(names.REPLAY_EVENT, fields, trace_links(call)):
             try:
                 await attempt.run(self._limiter.on_loop)
             except BaseException:
                 if attempt.abandoned:
-                    self._settle_later(call, attempt, WAITING)
+                    self._settle_later(attempt, WAITING, call)
                 raise
-            await self._settle(call, history, attempt, fields)
+            if attempt.is_done:
+                self._replayer.finished.append(call.id)
+                if call.not_before:
+                    self._recovered_functions.add(call.function)
+                self._report(call, DONE, fields)
+                await self._io(self._cursor.remove)
+            elif attempt.was_rejected:
+                self._blocked.add(call.function)
+                self._report(call, REJECTED, fields)
+            else:
+                fields[ERROR_TYPE] = attempt.error_type
+                self._report(*await self._store_failure(call, history, attempt), fields)
             attempt.raise_if_signalled()
 
-    async def _settle(
-        self, call: DeferredCall, history: History, attempt: ReplayAttempt, fields: dict[str, Any]
-    ) -> None:
-        if attempt.is_done:
-            self._replayer.finished.append(call.id)
-            if call.not_before:
-                self._recovered_functions.add(call.function)
-            self._report(call, fields, DONE)
-            await self._io(self._cursor.remove)
-        elif attempt.was_rejected:
-            self._blocked.add(call.function)
-            self._report(call, fields, REJECTED)
-        else:
-            fields[ERROR_TYPE] = attempt.error_type
-            before, call = call.failures, self._after_failure(call, history, attempt)
-            call = replace(call, reason=_reason(call.failures, attempt.error_type))
-            outcome = FAILED if call.failures > before else POSTPONED
-            is_last = outcome == FAILED and call.failures >= self._options.max_failures
-            state = SET_ASIDE if is_last else WAITING
-            if attempt.abandoned:
-                self._settle_later(call, attempt, state)
-            elif await self._io(partial(self._cursor.move, state, call)) and is_last:
-                outcome = SET_ASIDE
-            self._report(call, fields, outcome)
-
-    def _settle_later(self, call: DeferredCall, attempt: ReplayAttempt, state: str) -> None:
-        """Keep a call from every replayer while a thread still runs it, since it may yet work."""
-        cursor, self._cursor = self._cursor, self._replayer.storage.cursor()
-        submit = self._replayer.executor.submit
-
-        def settle() -> None:
-            with closing(cursor):
-                if attempt.is_done:
-                    self._replayer.finished.append(call.id)
-                    self._log(call, self._fields(call), DONE)
-                    cursor.remove()
-                elif cursor.move(state, call) and state == SET_ASIDE:
-                    self._log(call, self._fields(call), SET_ASIDE)
-
-        submit(cursor.detach)
-        attempt.when_ended(lambda: submit(settle))
-
-    def _after_failure(
+    async def _store_failure(
         self, call: DeferredCall, history: History, attempt: ReplayAttempt
-    ) -> DeferredCall:
-        """The call, with this failure counted if it is the call's fault, and its next try set."""
-        now, failures, error = self._options.clock(), call.failures, attempt.error
+    ) -> tuple[DeferredCall, str]:
+        """The call as it is now stored, and its outcome."""
+        now = self._options.clock()
+        failures, backoff = self._judge_failure(call, history, attempt, now)
+        outcome = FAILED if failures > call.failures else POSTPONED
+        is_last = outcome == FAILED and failures >= self._options.max_failures
+        state, reason = SET_ASIDE if is_last else WAITING, _reason(failures, attempt.error_type)
+        call = replace(call, failures=failures, not_before=now + backoff, reason=reason)
+        if attempt.abandoned:
+            self._settle_later(attempt, state, call)
+        elif await self._io(partial(self._cursor.move, state, call)) and is_last:
+            outcome = SET_ASIDE
+        return call, outcome
+
+    def _judge_failure(
+        self, call: DeferredCall, history: History, attempt: ReplayAttempt, now: float
+    ) -> tuple[int, float]:
+        """How many failures now count against the call, and how long it must wait."""
+        failures, error = call.failures, attempt.error
         if attempt.is_own_fault:
-            return replace(
-                call, failures=failures + 1, not_before=now + history.backoff(failures + 1)
-            )
+            return failures + 1, history.backoff(failures + 1)
         retry_after = known.retry_after if error is not None and (known := recognise(error)) else 0
         is_closed = history.function.is_closed()
         fails_alone = is_closed and not retry_after and history.fails_alone(call)
@@ -231,43 +209,50 @@ class _Replay:
         self._failed_functions.add(call.function)
         if met_open_circuit and fails_alone:
             # Something that only this call needs is down, so it makes way without being blamed.
-            return replace(call, not_before=now + history.backoff(failures + 1))
+            return failures, history.backoff(failures + 1)
         limit = SHORT_STREAK if call.function in self._recovered_functions else LONGEST_STREAK
         if met_open_circuit or not is_closed or history.streak >= limit:
             self._blocked.add(call.function)
         if fails_alone:  # Its first failure counts too, now that it is known to be no outage.
             failures = max(failures + 1, 2)
-        return replace(call, failures=failures, not_before=now + history.backoff(failures))
+        return failures, history.backoff(failures)
+
+    def _settle_later(self, attempt: ReplayAttempt, state: str, call: DeferredCall) -> None:
+        """Keep a call from every replayer while a thread still runs it, since it may yet work."""
+        executor = self._replayer.executor
+        cursor, self._cursor = self._cursor, executor.storage.cursor()
+
+        def settle() -> None:
+            with closing(cursor):
+                if attempt.is_done:
+                    self._replayer.finished.append(call.id)
+                    self._report(call, DONE, self._fields(call))
+                    cursor.remove()
+                elif cursor.move(state, call) and state == SET_ASIDE:
+                    self._report(call, SET_ASIDE, self._fields(call))
+
+        executor.submit(cursor.detach)
+        attempt.when_ended(lambda: executor.submit(settle))
 
     def _fields(self, call: DeferredCall) -> dict[str, Any]:
         return {
-            names.QUEUE_NAME: self._replayer.name,
+            names.QUEUE_NAME: self._replayer.executor.name,
             names.CALL_ID: checks.printable(call.id),
             FUNCTION: checks.printable(call.function),
         }
 
-    def _report(self, call: DeferredCall, fields: dict[str, Any], outcome: str) -> None:
+    def _report(self, call: DeferredCall, outcome: str, fields: dict[str, Any]) -> None:
         self._outcomes[outcome] += 1
         if outcome in (FAILED, POSTPONED):
             self._failed_ids.add(call.id)
         elif outcome != REJECTED:
             self._failed_ids.discard(call.id)
-        self._log(call, fields, outcome)
-
-    def _log(self, call: DeferredCall, fields: dict[str, Any], outcome: str) -> None:
         fields[names.REPLAY_OUTCOME] = outcome
         if outcome == SET_ASIDE:
             fields[REASON] = call.reason
-        level = _LEVELS.get(outcome, logging.DEBUG)
-        self._replayer.emitter(call.function).log(level, names.REPLAY_EVENT, fields)
+        self._replayer.log(_LEVELS.get(outcome, logging.DEBUG), fields, call.function)
 
 
 def _reason(failures: int, last: str) -> str:
     how = f"{failures} time{'s' * (failures > 1)}" if failures else "in an outage"
     return f"failed {how}, last: {last}"
-
-
-def _links(call: DeferredCall) -> list[Link]:
-    context = TraceContextTextMapPropagator().extract({"traceparent": call.traceparent}, Context())
-    origin = get_current_span(context).get_span_context()
-    return [Link(origin)] if origin.is_valid else []

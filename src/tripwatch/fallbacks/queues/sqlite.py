@@ -12,14 +12,11 @@ from tripwatch.fallbacks.queues.sqlite_file import SQLiteFile
 SORT_WINDOW = 1000
 
 
-class SQLiteStorage:
+class SQLiteStorage(SQLiteFile):
     errors: tuple[type[Exception], ...] = (sqlite3.Error, OSError)
 
-    def __init__(self, path: Path, timeout: float) -> None:
-        self._file = SQLiteFile(path, timeout)
-
     def put(self, call: DeferredCall, max_size: int) -> bool:
-        return self._file.write(
+        return self.write(
             "INSERT INTO calls (payload, function, stored_at, state) "
             "SELECT ?, ?, ?, ? WHERE (SELECT SUM(calls) FROM totals) < ?",
             *(encode(call), call.function, call.stored_at, WAITING, max_size),
@@ -28,14 +25,11 @@ class SQLiteStorage:
     def measure(self) -> tuple[int, int, float | None]:
         total = "(SELECT calls FROM totals WHERE state = ?)"
         oldest = "(SELECT CAST(MIN(stored_at) AS REAL) FROM calls WHERE state = ?)"
-        row = self._file.read(f"SELECT {total}, {total}, {oldest}", WAITING, SET_ASIDE, WAITING)
+        row = self.read(f"SELECT {total}, {total}, {oldest}", WAITING, SET_ASIDE, WAITING)
         return row[0], row[1], row[2]
 
     def cursor(self) -> "SQLiteCursor":
-        return SQLiteCursor(self._file)
-
-    def close(self) -> None:
-        self._file.close()
+        return SQLiteCursor(self)
 
 
 class SQLiteCursor:

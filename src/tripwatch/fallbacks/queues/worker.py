@@ -1,6 +1,7 @@
 """Replaying in the background."""
 
 import asyncio
+import logging
 import threading
 from contextvars import Context
 from typing import Self
@@ -45,14 +46,14 @@ class Worker:
             except Exception as error:
                 if not has_warned:
                     cause = error_type_of(error.__cause__ or error)
-                    replayer.warn({REASON: CANNOT_REPLAY, ERROR_TYPE: cause})
+                    replayer.log(logging.WARNING, {REASON: CANNOT_REPLAY, ERROR_TYPE: cause})
                 has_warned = True
             await limiter.sleep(self._interval)
 
     def start(self) -> Self:
         """Start replaying on a thread. In a program that forks, call this after the fork."""
         work = self._work(self._prepare(on_loop=False))
-        name = f"tripwatch-replay-{self._replayer.name}"
+        name = f"tripwatch-replay-{self._replayer.executor.name}"
         self._running = threading.Thread(target=finish, args=(work,), name=name, daemon=True)
         self._running.start()
         return self
