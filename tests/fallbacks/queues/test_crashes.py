@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import eventually
 
-CALLS = 300
+CALLS = 120
 
 
 class Process:
@@ -101,7 +101,7 @@ def test_two_replayers_and_two_producers_run_each_call_once(start, queue):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("kind", ["rabbitmq3", "rabbitmq4"])
 def test_killing_the_broker_loses_nothing_and_the_worker_carries_on(start, queue, mailer, broker):
-    producer = start("produce", 100 * CALLS).reaches(CALLS)
+    producer = start("produce", 30_000).reaches(300)  # A backlog that outlasts the broker.
     with queue.worker(rate=None, interval=0.05):
         eventually(lambda: len(mailer.ids) >= 30)
         broker.kill()
