@@ -127,9 +127,7 @@ def test_slow_failures_are_waited_for_while_quick_successes_come():
     slow = calls.begin(4)
     calls.play("." * 20 + "S" * 50)
     assert not calls.counter.is_at_rest()
-    assert calls.fail(slow, took=10) is None
-    calls.now += 20
-    assert calls.fail([calls.newest - 49], took=10).evidence == share_failed(9, 59)
+    assert calls.fail(slow, took=10)[:3] == (share_failed(8, 8), 58, 50)
 
 
 def test_an_alarm_is_over_after_four_times_a_failures_duration_and_enough_successes():
@@ -274,3 +272,26 @@ def test_a_failure_just_before_an_ignored_call_counts_once():
     calls.counter.ignored(second, calls.newest)
     calls.fail([first])
     assert calls.counter.score == 1
+
+
+@pytest.mark.parametrize(
+    ("age", "others", "opens"), [(0.01, 1, 0), (0.01, 0, 1), (0, 1, 1), (0.03, 1, 1)]
+)
+def test_among_other_calls_an_alarm_must_last_a_moment(age, others, opens):
+    calls = _after("F" * 7)
+    verdict = calls.counter.failed(100 + age, Failure(8, 8, 0, False, others))
+    assert bool(verdict) == opens
+
+
+@pytest.mark.parametrize(
+    ("others", "success_takes", "calls_seen"),
+    [("WWWS", 0.75, 13), ("WWWS", 1, 16), ("WWSS", 0.75, 16), ("WWS", 0.75, 12)],
+)
+def test_calls_in_flight_are_no_successes_once_good_calls_have_had_time(
+    others, success_takes, calls_seen
+):
+    calls = _after("FFFFF" + others + "F" * (len(others) + 2) + "..")
+    [last] = calls.begin()
+    verdict = calls.counter.failed(calls.now, Failure(last, last, 0, False, 0, success_takes))
+    evidence = verdict.evidence if calls_seen == 16 else verdict
+    assert evidence == share_failed(8 + len(others), calls_seen)

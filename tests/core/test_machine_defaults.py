@@ -4,7 +4,7 @@ import pytest
 
 from tests.core.rig import Rig
 from tripwatch import Adaptive, Backoff, ConsecutiveFailures, State, StateChange
-from tripwatch.core.adaptive import Recovery
+from tripwatch.core.adaptive import AdaptiveCounter, Recovery
 from tripwatch.core.backoff import jitter_source
 from tripwatch.core.phases import RemoteOrigin, Transition, admitted_share, outage_of, pressure
 
@@ -424,3 +424,12 @@ def test_a_lower_slow_after_makes_calls_overdue_at_once():
     rig.start()
     rig.wait(5).reconfigure(slow_after=1)
     assert rig.state == "open"
+
+
+def test_the_rule_is_told_of_other_calls_and_of_the_usual_latency(monkeypatch):
+    heard = []
+    monkeypatch.setattr(AdaptiveCounter, "failed", lambda _, now, failure: heard.append(failure))
+    for rig in (default(), Rig(trip=Adaptive())):
+        rig.in_flight += [None] * 3
+        rig.fail()
+    assert [failure[-2:] for failure in heard] == [(3, 0.25), (3, float("inf"))]

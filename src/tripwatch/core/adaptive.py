@@ -20,6 +20,8 @@ NOISE_KEPT_PER_CALL = 0.98
 MOST_NOISE = 56
 # After an alarm, failures get this many times their usual duration to arrive.
 PATIENCE = 4
+# Busy workers can fail many calls in one instant, which is still one event.
+SHORTEST_ALARM = 0.025
 # With fewer failures than this for each success, the dependency still serves a useful share.
 FAILURES_PER_SUCCESS = 5
 # A sooner relapse takes heavy traffic. Without that it is a script, such as a test, and no quota.
@@ -99,7 +101,8 @@ class AdaptiveCounter(RuleCounter):
             return None
         self._count(now, failure.number)
         if self.alarm_at is not None:
-            return self._verdict(now, failure.newest) if self.score >= self.limit else None
+            is_at_limit = self.score >= self.limit
+            return self._verdict(now, now - self.alarm_at, failure) if is_at_limit else None
         if 2 * self.score >= self.limit:
             self.alarm_at, self.score = now, math.ceil(self.limit / 2)
             self.counted_from, self.newest_failure = failure.newest + 1, failure.newest
@@ -128,14 +131,20 @@ class AdaptiveCounter(RuleCounter):
         """Whether the calls that began after the alarm have had the time to fail."""
         return self.alarm_at is not None and now - self.alarm_at >= PATIENCE * self.failure_takes
 
-    def _verdict(self, now: float, admitted: int) -> Evidence | Overload | None:
-        failures = self.failures
-        successes = max(failures - self.score, self.successes_since_alarm)
-        if _serves_some(failures, successes) and not self._has_waited(now):
+    def _verdict(
+        self, now: float, alarm_age: float, failure: Failure
+    ) -> Evidence | Overload | None:
+        if failure.others_in_flight and 0 < alarm_age < SHORTEST_ALARM:
+            return None
+        failures, successes, admitted = self.failures, self.failures - self.score, failure.newest
+        if alarm_age > 2 * failure.success_takes and 2 * self.successes_since_alarm < successes:
+            # Good calls have had the time to end, so most of those in flight are not good ones.
+            successes = self.successes_since_alarm
+        elif _serves_some(failures, successes) and not self._has_waited(now):
             # Calls in flight were taken for successes, but they may be about to fail too.
             if self.score < 2 * self.limit:
                 return None
-            successes = self.successes_since_alarm
+            successes = min(successes, self.successes_since_alarm)
         evidence = share_failed(failures, failures + successes)
         if (recovery := self.recovery) and recovery.is_recent(now, self.failure_takes):
             # Under a quota, light traffic passes, or all calls do until the quota is used up.
@@ -143,8 +152,9 @@ class AdaptiveCounter(RuleCounter):
                 return Overload(evidence, admitted, admitted - failures, self.failure_takes)
             if not recovery.was_brief:
                 return evidence
-        if _serves_some(failures, successes):
-            return Overload(evidence, failures + successes, successes, self.failure_takes)
+        # While failures are timing out, later calls may be succeeding.
+        if _serves_some(failures, served := max(successes, self.successes_since_alarm)):
+            return Overload(evidence, failures + served, served, self.failure_takes)
         return evidence
 
     def pressure(self, now: float) -> float:

@@ -1,5 +1,6 @@
 """What each trip rule remembers about a closed circuit."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,9 @@ class Failure(NamedTuple):
     """The number of the last call that was admitted."""
     took: float
     slow: bool
+    others_in_flight: int = 0
+    success_takes: float = math.inf
+    """How long a good call usually takes. It is infinite until one has been measured."""
 
 
 class Overload(NamedTuple):

@@ -344,7 +344,14 @@ class Machine:
         phase.causes.add(cause)
         if phase.throttling:
             return phase.throttling.throttle.failed(now, call.number)
-        failure = Failure(call.number, phase.admitted, now - call.started, self.is_slow(call, now))
+        failure = Failure(
+            call.number,
+            phase.admitted,
+            took=now - call.started,
+            slow=self.is_slow(call, now),
+            others_in_flight=len(self.in_flight),
+            success_takes=self.latency.average if self.latency.samples else math.inf,
+        )
         return phase.counter.failed(now, failure)
 
     def _trip(

@@ -1,6 +1,6 @@
 """Noticing that calls have stopped being answered, before any of them fails.
 
-Idle streams and long polls are silent too, however many there are. So waiting calls are not
+Idle streams and long polls are silent too. So waiting calls are not
 enough: calls that begin well into the silence must also go unanswered.
 """
 
