@@ -99,6 +99,9 @@ class AdaptiveCounter(RuleCounter):
         self.failure_takes += (failure.took - self.failure_takes) / 4
         if failure.number < self.counted_from:
             return None
+        if self.alarm_at is not None and self.newest_failure < self.counted_from:
+            # The pause between two batches gave no call the time to fail, or to succeed.
+            self.alarm_at = max(self.alarm_at, now - failure.took)
         self._count(now, failure.number)
         if self.alarm_at is not None:
             is_at_limit = self.score >= self.limit
