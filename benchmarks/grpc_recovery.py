@@ -16,7 +16,7 @@ from tripwatch import CircuitBreaker
 
 OUTAGE = 30
 MUST_REACH = 8
-PATIENCE = 60
+FAILURE_WAIT_FACTOR = 60
 
 Connect = Callable[[str, CircuitBreaker], Any]
 
@@ -56,15 +56,15 @@ async def recover(connect: Connect, outage: float) -> Recovery:
     with running_server() as port:
         channel = connect(f"127.0.0.1:{port}", breaker)
         echo = channel.unary_unary(ECHO)
-        await _call_until(echo, bool, PATIENCE)
+        await _call_until(echo, bool, FAILURE_WAIT_FACTOR)
     back_at = time.monotonic() + outage
-    await _call_until(echo, lambda _: breaker.snapshot().calls["rejected"] > 0, PATIENCE)
-    await _call_until(echo, lambda _: time.monotonic() >= back_at, outage + PATIENCE)
+    await _call_until(echo, lambda _: breaker.snapshot().calls["rejected"] > 0, FAILURE_WAIT_FACTOR)
+    await _call_until(echo, lambda _: time.monotonic() >= back_at, outage + FAILURE_WAIT_FACTOR)
     with running_server(port):
         restarted = time.monotonic()
-        await _call_until(echo, bool, PATIENCE)
+        await _call_until(echo, bool, FAILURE_WAIT_FACTOR)
         first_success = time.monotonic() - restarted
-        await _call_until(echo, lambda _: breaker.state == "closed", PATIENCE)
+        await _call_until(echo, lambda _: breaker.state == "closed", FAILURE_WAIT_FACTOR)
         closed = time.monotonic() - restarted
         await _resolved(channel.close())
     calls = breaker.snapshot().calls

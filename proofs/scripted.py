@@ -9,7 +9,7 @@ from tripwatch.core.counters import Evidence, Failure, OnFault, Overload
 from tripwatch.core.rules import Adaptive
 
 EVIDENCE: Evidence = "told to", {}
-OVERLOAD = Overload(EVIDENCE, calls=3, successes=1, failure_takes=0)
+OVERLOAD = Overload(EVIDENCE, calls=3, successes=1, failure_duration=0)
 
 
 def _nothing(*arguments: object) -> None:

@@ -159,15 +159,15 @@ class World:
         for caller in self.callers:
             if caller.may_be_overdue and self.machine.is_slow(caller.ticket, self.now):
                 caller.counts = caller.may_be_overdue = False
-            if caller.on_trial and self.now - caller.ticket.started >= self._stream_trial():
+            if caller.on_trial and self.now - caller.ticket.started >= self._min_stream_time():
                 caller.on_trial, self.passed = False, self.passed + 1
         self.machine.advance(self.now)
         overdue = any(self.machine.is_slow(call, self.now) for call in self.machine.watched)
         require(not overdue, "an overdue call is counted at the next use")
 
-    def _stream_trial(self) -> float:
+    def _min_stream_time(self) -> float:
         phase = self.machine.phase
-        return phase.outage.stream_trial if isinstance(phase, Open | HalfOpen) else 0.0
+        return phase.outage.min_stream_time if isinstance(phase, Open | HalfOpen) else 0.0
 
     # Calls
 
@@ -206,10 +206,14 @@ class World:
     def succeed(self, index: int) -> None:
         if self.machine.is_slow(self.callers[index].ticket, self.now):
             return self.fail(index)
-        caller, at_rest, was = self.callers.pop(index), self.machine.at_rest, self.state
+        caller, ignores_successes, was = (
+            self.callers.pop(index),
+            self.machine.ignores_successes,
+            self.state,
+        )
         self.passed += (caller.counts and caller.probing) or caller.on_trial
         unmoved = self._answer(caller, self.machine.succeeded)
-        require(unmoved or not at_rest, "a skipped success does nothing")
+        require(unmoved or not ignores_successes, "a skipped success does nothing")
         return require(self.state in (was, CLOSED), "a success never opens a circuit")
 
     def fail(self, index: int) -> None:
@@ -248,7 +252,7 @@ class World:
     def abandon(self, index: int) -> None:
         ticket = self.callers[index].ticket
         self.fail(index)
-        self.machine.still_hangs(ticket)
+        self.machine.mark_still_running(ticket)
         self.callers.append(
             Caller(ticket, counts=False, probing=True, may_be_overdue=False, abandoned=True)
         )
@@ -267,7 +271,7 @@ class World:
             caller.counts = caller.thought_hung = False
         else:
             is_probe = caller.counts and caller.probing
-            caller.on_trial = is_probe and self._stream_trial() > 0
+            caller.on_trial = is_probe and self._min_stream_time() > 0
             self.passed += is_probe and not caller.on_trial
             self._answer(caller, self.machine.delivered)
         caller.streaming, caller.probing, caller.may_be_overdue = True, False, False
@@ -376,8 +380,16 @@ class World:
             case Forced():
                 own = phase.state, phase.until and max(0, phase.until - now)
         rounds = backoff and min(real.failed_rounds, 1)
-        trial = math.ceil(self._stream_trial() / TICK)
-        return type(phase), own, policy, rounds, trial, real.at_rest, real.unwatched is phase
+        trial = math.ceil(self._min_stream_time() / TICK)
+        return (
+            type(phase),
+            own,
+            policy,
+            rounds,
+            trial,
+            real.ignores_successes,
+            real.unwatched is phase,
+        )
 
     def _held(self) -> list[set[CallRecord]]:
         phase = self.machine.phase

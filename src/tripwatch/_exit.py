@@ -1,4 +1,4 @@
-"""The one place that hears of a process's end, which differs from one kind of worker to another."""
+"""The one place that handles a process's end, which differs from one kind of worker to another."""
 
 import atexit
 import multiprocessing.util

@@ -1,4 +1,4 @@
-"""The one place that hears of forks. A child has none of its parent's other threads, so a lock
+"""The one place that handles forks. A child has none of its parent's other threads, so a lock
 that one of them held would stay taken for ever.
 """
 

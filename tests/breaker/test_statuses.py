@@ -4,7 +4,8 @@ from email.utils import formatdate
 import pytest
 from botocore.retries.standard import ThrottledRetryableChecker
 
-from tripwatch.adapter import is_aws_throttle, is_http_failure, retry_after
+from tripwatch.adapter import is_http_failure, retry_after
+from tripwatch.breaker.statuses import is_aws_throttle
 
 NOON = "Tue, 05 Jan 1999 12:00:00 GMT"
 

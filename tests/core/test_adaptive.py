@@ -5,7 +5,7 @@ import pytest
 from tripwatch import Adaptive, NetFailures
 from tripwatch.core.adaptive import Recovery
 from tripwatch.core.counters import Failure, Overload, share_failed
-from tripwatch.core.majority import Majority
+from tripwatch.core.majority import CommonestError
 
 
 class Calls:
@@ -74,7 +74,7 @@ def test_the_limit_is_never_above_64():
 
 def test_it_throttles_unless_five_calls_fail_for_each_success():
     assert Calls().play("FFSFFFFSFFFF") == share_failed(10, 12)
-    overload = Overload(share_failed(11, 14), calls=14, successes=3, failure_takes=0)
+    overload = Overload(share_failed(11, 14), calls=14, successes=3, failure_duration=0)
     assert Calls().play("FFSFFSFFSFFFFF") == overload
 
 
@@ -126,24 +126,24 @@ def test_slow_failures_are_waited_for_while_quick_successes_come():
     calls.play("FFFF", took=10)
     slow = calls.begin(4)
     calls.play("." * 20 + "S" * 50)
-    assert not calls.counter.is_at_rest()
+    assert not calls.counter.ignores_successes()
     assert calls.fail(slow, took=10)[:3] == (share_failed(8, 8), 58, 50)
 
 
 def test_an_alarm_is_over_after_four_times_a_failures_duration_and_enough_successes():
     calls = Calls()
     calls.play("FFFF", took=256)
-    assert calls.counter.failure_takes == 175
+    assert calls.counter.failure_duration == 175
     calls.play("SSSS" + "." * 699 + "S")
-    assert not calls.counter.is_at_rest()
+    assert not calls.counter.ignores_successes()
     calls.play(".S")
-    assert calls.counter.is_at_rest()
+    assert calls.counter.ignores_successes()
 
     calls = Calls()
     calls.play("FFFFSSS")
     assert calls.counter.alarm_at == 100
     calls.play("S")
-    assert (calls.counter.alarm_at, calls.counter.is_at_rest()) == (None, True)
+    assert (calls.counter.alarm_at, calls.counter.ignores_successes()) == (None, True)
 
 
 def test_a_failure_ends_an_old_alarm_only_if_some_call_has_succeeded():
@@ -160,7 +160,7 @@ def test_while_calls_may_still_fail_it_takes_twice_the_limit_and_counts_real_suc
     assert Calls().play("FFFFWWWWWW" + "F" * 18, took=1) == share_failed(22, 22)
     verdict = Calls().play("FFFFSSSSSS" + "F" * 18, took=1)
     assert verdict[:3] == (share_failed(22, 28), 28, 6)
-    assert verdict.failure_takes == pytest.approx(1, abs=0.01)
+    assert verdict.failure_duration == pytest.approx(1, abs=0.01)
 
 
 def test_ignored_calls_count_as_neither():
@@ -192,14 +192,18 @@ def _after(script):
 def test_pressure_rises_with_the_score_and_successes_work_it_off():
     scripts = "", "F", "FFF", "FFFS", "FFFSSS", "FFFSSSS", "F" * 8, "FFFFWWWWWWWWF"
     assert [_after(script).pressure * 8 for script in scripts] == [0, 1, 3, 2, 0, 0, 8, 1]
-    assert [_after(script).counter.is_at_rest() for script in ("", "FFS", "FFSS")] == [1, 0, 1]
+    assert [_after(script).counter.ignores_successes() for script in ("", "FFS", "FFSS")] == [
+        1,
+        0,
+        1,
+    ]
     calls = Calls()
     calls.play("FFFFWWWWWW" + "F" * 12, took=1)
     assert calls.pressure == 1
 
 
 def relapse(script, failed_for=0.0, probes_did_well=False):
-    return Calls(Recovery(99, failed_for, 0, probes_did_well, success_takes=0)).play(script)
+    return Calls(Recovery(99, failed_for, 0, probes_did_well, success_duration=0)).play(script)
 
 
 def test_a_relapse_throttles_if_the_probes_did_well_or_calls_were_served_after_a_brief_outage():
@@ -217,7 +221,9 @@ def test_a_relapse_after_a_real_outage_opens_though_some_calls_succeed():
 
 
 def test_slow_calls_lengthen_what_is_brief_and_what_is_recent():
-    recovery = Recovery(at=0, failed_for=10.5, rejected=7, probes_did_well=False, success_takes=10)
+    recovery = Recovery(
+        at=0, failed_for=10.5, rejected=7, probes_did_well=False, success_duration=10
+    )
     assert recovery.was_brief and not recovery._replace(failed_for=11).was_brief
     assert recovery._replace(failed_for=-math.inf).was_brief
     assert [recovery.is_recent(now, 2) for now in (0.05, 0.06, 21, 21.5)] == [0, 1, 1, 0]
@@ -229,7 +235,7 @@ def test_slow_calls_lengthen_what_is_brief_and_what_is_recent():
     [("a", "a"), ("ab", "a"), ("abc", "c"), ("aaaaaabbb", "a"), ("aaaaaabbbb", "b")],
 )
 def test_the_commonest_recent_vote_leads(votes, leader):
-    majority = Majority()
+    majority = CommonestError()
     for vote in votes:
         majority.add(vote)
     assert majority.leader == leader
@@ -284,14 +290,14 @@ def test_among_other_calls_an_alarm_must_last_a_moment(age, others, opens):
 
 
 @pytest.mark.parametrize(
-    ("others", "success_takes", "calls_seen"),
+    ("others", "success_duration", "calls_seen"),
     [("WWWS", 0.75, 13), ("WWWS", 1, 16), ("WWSS", 0.75, 16), ("WWS", 0.75, 12)],
 )
 def test_calls_in_flight_are_no_successes_once_good_calls_have_had_time(
-    others, success_takes, calls_seen
+    others, success_duration, calls_seen
 ):
     calls = _after("FFFFF" + others + "F" * (len(others) + 2) + "..")
     [last] = calls.begin()
-    verdict = calls.counter.failed(calls.now, Failure(last, last, 0, False, 0, success_takes))
+    verdict = calls.counter.failed(calls.now, Failure(last, last, 0, False, 0, success_duration))
     evidence = verdict.evidence if calls_seen == 16 else verdict
     assert evidence == share_failed(8 + len(others), calls_seen)

@@ -141,12 +141,12 @@ def test_a_probe_that_was_given_up_on_counts_as_hung_until_it_is_released():
     rig = Rig(open_for=1).ready()
     for _ in range(2):
         rig.fail(probe := rig.start())
-        rig.machine.still_hangs(probe)
+        rig.machine.mark_still_running(probe)
         rig.wait(1)
     assert rig.refusal()
     rig.machine.released(probe)
     rig.succeed()
-    rig.machine.still_hangs(probe)
+    rig.machine.mark_still_running(probe)
     assert rig.state == "closed"
 
 
@@ -155,7 +155,7 @@ def test_the_interval_runs_from_the_newest_hung_probe_whichever_was_given_up_on_
     older = rig.start()
     rig.wait(100).start()
     rig.fail(older)
-    rig.machine.still_hangs(older)
+    rig.machine.mark_still_running(older)
     assert rig.wait(44).refusal()
     rig.wait(1).start()
 
@@ -357,7 +357,7 @@ def test_admission_is_never_skipped_where_it_does_something():
     rig = Rig(trip=When(bool, reset_every=1))
     rig.succeed()
     assert rig.machine.unwatched is None
-    assert not rig.machine.at_rest
+    assert not rig.machine.ignores_successes
 
 
 def test_admission_may_be_skipped_only_while_closed_and_not_ramping():
@@ -371,14 +371,14 @@ def test_admission_may_be_skipped_only_while_closed_and_not_ramping():
 
 def test_a_success_may_be_skipped_only_while_it_would_change_nothing():
     rig = Rig()
-    assert rig.machine.at_rest is False
+    assert rig.machine.ignores_successes is False
     rig.succeed()
-    assert rig.machine.at_rest is True
+    assert rig.machine.ignores_successes is True
     rig.fail()
-    assert rig.machine.at_rest is False
+    assert rig.machine.ignores_successes is False
     rig.reconfigure(trip=FailureRate(0.5, last=4))
     rig.succeed()
-    assert rig.machine.at_rest is False
+    assert rig.machine.ignores_successes is False
 
 
 def test_an_admission_clears_stale_counts():

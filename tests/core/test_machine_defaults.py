@@ -138,7 +138,7 @@ def test_the_rule_is_told_how_long_failures_take():
     rig = default()
     call = rig.start()
     rig.wait(8).fail(call)
-    assert rig.machine.phase.counter.failure_takes == 2
+    assert rig.machine.phase.counter.failure_duration == 2
 
 
 def test_the_cause_is_the_commonest_error_since_the_pressure_was_last_zero():
@@ -161,7 +161,7 @@ def test_the_rule_is_told_how_the_last_outage_went(script, did_well):
     assert rig.machine.phase.counter.recovery == Recovery(rig.now, failed_for, 1, did_well, 0.25)
 
 
-# Silence
+# Hangs
 
 
 def test_silence_opens_the_circuit_and_a_late_answer_closes_it():
@@ -229,9 +229,9 @@ def test_calls_just_after_a_success_are_not_watched_and_others_end_the_rest():
     rig.succeed()
     rig.machine.latency.last_success = rig.now
     rig.start()
-    assert rig.machine.at_rest and rig.machine.phase.silence is None
+    assert rig.machine.ignores_successes and rig.machine.phase.silence is None
     rig.wait(0.02).start()
-    assert rig.machine.at_rest is False and rig.machine.phase.silence
+    assert rig.machine.ignores_successes is False and rig.machine.phase.silence
 
 
 def test_a_silence_that_ended_well_is_normal_unless_its_call_is_stale():
@@ -353,7 +353,7 @@ def test_a_stream_on_trial_that_is_gone_frees_its_slot():
 def test_the_trial_follows_the_last_failure():
     rig = on_trial()
     rig.wait(5).fail(rig.probe)
-    assert rig.machine.phase.outage.stream_trial == 10
+    assert rig.machine.phase.outage.min_stream_time == 10
     rig.wait(10).fail()
     rig.deliver(rig.wait(10).start())
     assert rig.state == "closed"
@@ -363,7 +363,7 @@ def test_a_late_first_item_is_no_break():
     rig = Rig(trip=ConsecutiveFailures(1), slow_after=1)
     call = rig.start()
     rig.wait(2).deliver(call)
-    assert rig.machine.phase.outage.stream_trial == 0
+    assert rig.machine.phase.outage.min_stream_time == 0
 
 
 def test_an_ignored_probe_that_gave_no_item_passes_nothing():

@@ -141,8 +141,8 @@ def test_every_part_of_a_combination_hears_everything():
     timed = When(lambda counts: counts.slow, reset_every=2)
     for rule in (timed | NetFailures(9), NetFailures(9) | timed):
         assert play(rule, "...A..SL.SL") == (share(1, 2), 0.5)
-        assert rule.start(0, pytest.fail).hears_admissions
-    assert not (When(bool) | NetFailures(9)).start(0, pytest.fail).hears_admissions
+        assert rule.start(0, pytest.fail).counts_admissions
+    assert not (When(bool) | NetFailures(9)).start(0, pytest.fail).counts_admissions
 
 
 def test_rules_combine_only_with_rules_and_only_by_operator():

@@ -1,11 +1,11 @@
 import pytest
 
-from tripwatch.core.silence import Silence
+from tripwatch.core.silence import HangDetector
 
 
 def silence(waiting=12, later=(102, 102.25, 102.5), noise=0):
     """Calls 0, 1, ... wait from 100, and calls "a", "b", ... begin later."""
-    heard = Silence(hang_time=4, noise=noise)
+    heard = HangDetector(hang_time=4, noise=noise)
     for call in range(waiting):
         heard.watch(call, 100)
     for call, now in zip("abcdef", later, strict=False):

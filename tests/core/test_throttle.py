@@ -6,9 +6,9 @@ from tripwatch.core.counters import Overload, share_failed
 from tripwatch.core.throttle import Throttle
 
 
-def throttle(calls=100, successes=20, *, failure_takes=1.0, success_takes=1.0):
-    overload = Overload(share_failed(0, 0), calls, successes, failure_takes)
-    return Throttle(100.0, overload, success_takes, admitted=7)
+def throttle(calls=100, successes=20, *, failure_duration=1.0, success_duration=1.0):
+    overload = Overload(share_failed(0, 0), calls, successes, failure_duration)
+    return Throttle(100.0, overload, success_duration, admitted=7)
 
 
 def test_it_admits_a_little_over_twice_what_was_served_and_one_call_more():
@@ -23,11 +23,11 @@ def test_admitted_calls_are_spaced_evenly():
 
 
 @pytest.mark.parametrize(
-    ("success_takes", "pause", "kept"),
+    ("success_duration", "pause", "kept"),
     [(1, 0.03, math.exp(-0.01)), (5, 0.1, math.exp(-0.01)), (1, 60, 0.975), (1, -9999, 1)],
 )
-def test_counts_fade_with_time_but_last_about_forty_calls(success_takes, pause, kept):
-    fading = throttle(success_takes=success_takes)
+def test_counts_fade_with_time_but_last_about_forty_calls(success_duration, pause, kept):
+    fading = throttle(success_duration=success_duration)
     fading.failures = 10
     assert not fading.admits(100 + pause)
     assert (fading.asked, fading.served) == pytest.approx((100 * kept + 1, 20 * kept))
@@ -41,14 +41,16 @@ def test_it_is_over_five_seconds_after_it_last_held_calls_back():
         each.admits(102)
     assert [limiting.is_over(now) for now in (106.5, 107)] == [False, True]
     assert [idle.is_over(now) for now in (104.5, 105)] == [False, True]
-    assert [throttle(success_takes=10).is_over(now) for now in (119, 120)] == [False, True]
+    assert [throttle(success_duration=10).is_over(now) for now in (119, 120)] == [False, True]
 
 
 @pytest.mark.parametrize(
-    ("failure_takes", "served"), [(0.5, [91, 91, 90, 89, 90]), (1, [90, 91, 91, 91, 92])]
+    ("failure_duration", "served"), [(0.5, [91, 91, 90, 89, 90]), (1, [90, 91, 91, 91, 92])]
 )
-def test_a_call_is_served_from_admission_only_if_failures_come_back_sooner(failure_takes, served):
-    counting, seen = throttle(100, 90, failure_takes=failure_takes), []
+def test_a_call_is_served_from_admission_only_if_failures_come_back_sooner(
+    failure_duration, served
+):
+    counting, seen = throttle(100, 90, failure_duration=failure_duration), []
     for step in (
         lambda: counting.admits(100),
         counting.succeeded,
@@ -65,7 +67,7 @@ def test_an_ignored_call_takes_its_share_of_rejections_with_it():
     ignoring = throttle(90, 20)
     ignoring.ignored()
     assert ignoring.asked == 88
-    empty = throttle(1, 0, failure_takes=0)
+    empty = throttle(1, 0, failure_duration=0)
     empty.ignored()
     assert (empty.asked, empty.served) == (1, 0)
     empty.failed(100, 8)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.fleet.fixtures import all_become
 from tests.support import eventually, fail
-from tripwatch.fleet.records import Moment, read_record, read_update
+from tripwatch.fleet.records import ClockOffset, read_record, read_update
 from tripwatch.fleet.service import FleetService
 
 TEXT = Path(__file__).with_name("format-1.json").read_text()
@@ -83,7 +83,7 @@ def test_what_is_written_is_format_1_and_every_key_expires(fleet):
 
 
 def test_a_wait_does_not_grow_when_rediss_clock_is_set_back():
-    moment = Moment(SAMPLE["now"] - 3_600_000, monotonic=0)
+    moment = ClockOffset(SAMPLE["now"] - 3_600_000, monotonic=0)
     assert read_record(json.dumps(CIRCUITS["payments"]), moment).outage.probe_at == pytest.approx(
         601
     )
@@ -96,7 +96,7 @@ def test_a_wait_does_not_grow_when_rediss_clock_is_set_back():
 def test_a_spoiled_field_is_refused_or_harmless(field, value):
     text = json.dumps({"outage": CIRCUITS["payments"]["outage"] | {field: value}})
     with suppress(ValueError):
-        outage = read_record(text, Moment(SAMPLE["now"], 0)).outage
+        outage = read_record(text, ClockOffset(SAMPLE["now"], 0)).outage
         assert outage.reason.isprintable()
         assert outage.probe_at < 1e9
         assert type(outage.rounds) is int

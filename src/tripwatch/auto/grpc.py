@@ -1,5 +1,7 @@
-"""The patches for gRPC. They sit beneath its public functions, so `from grpc import ...` is no way
-around them, and every interceptor runs before the breaker.
+"""The patches for gRPC.
+
+They patch its internals, so they also cover names that were imported earlier, and every
+interceptor runs before the breaker.
 """
 
 from functools import partial, wraps
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 from tripwatch.auto import state
 from tripwatch.auto.callers import is_exempt
 from tripwatch.auto.state import Circuits
-from tripwatch.auto.wrappers import Call, FaultBarrier, Function, adapter, guarded
+from tripwatch.auto.wrappers import FaultBarrier, Function, OriginalCall, adapter, guarded
 
 # Sync: each call is intercepted alone, so channels and stubs stay gRPC's own objects.
 
@@ -42,7 +44,7 @@ def _patch_call(shape: str, *, blocks: bool = False) -> Function:
     intercept = f"intercept_{shape}"
     argument = "request" if shape.startswith("unary") else "request_iterator"
 
-    def guard(circuits: Circuits, call: Call, *args: Any, **kwargs: Any) -> Any:
+    def guard(circuits: Circuits, call: OriginalCall, *args: Any, **kwargs: Any) -> Any:
         request = args[0] if args else kwargs.pop(argument)
         given = _Details(call.owner._method, *args[1:], **kwargs)
 

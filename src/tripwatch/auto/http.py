@@ -9,23 +9,30 @@ from tripwatch._fork import ForkSafeLock
 from tripwatch.auto import state
 from tripwatch.auto.callers import is_exempt
 from tripwatch.auto.state import Circuits
-from tripwatch.auto.wrappers import Call, FaultBarrier, Function, adapter, async_guarded, guarded
+from tripwatch.auto.wrappers import (
+    FaultBarrier,
+    Function,
+    OriginalCall,
+    adapter,
+    async_guarded,
+    guarded,
+)
 
 # httpx and httpx2
 
 
-def _send_httpx(circuits: Circuits, call: Call, request: Any) -> Any:
+def _send_httpx(circuits: Circuits, call: OriginalCall, request: Any) -> Any:
     return adapter("http.httpx").send_guarded(circuits.http_router, call.send, request)
 
 
-def _async_send_httpx(circuits: Circuits, call: Call, request: Any) -> Any:
+def _async_send_httpx(circuits: Circuits, call: OriginalCall, request: Any) -> Any:
     return adapter("http.httpx").async_send_guarded(circuits.http_router, call.async_send, request)
 
 
 # requests
 
 
-def _send_requests(circuits: Circuits, call: Call, *args: Any, **kwargs: Any) -> Any:
+def _send_requests(circuits: Circuits, call: OriginalCall, *args: Any, **kwargs: Any) -> Any:
     return adapter("http.requests").send_guarded(circuits.http_router, call.send, *args, **kwargs)
 
 
@@ -46,7 +53,7 @@ def _patch_requests_pool(get_pool: Function) -> Function:
 # aiohttp
 
 
-def _send_aiohttp(circuits: Circuits, call: Call, request: Any) -> Any:
+def _send_aiohttp(circuits: Circuits, call: OriginalCall, request: Any) -> Any:
     return circuits.aiohttp_middleware(request, call.async_send)
 
 

@@ -25,7 +25,7 @@ def guarded(guard: Function, method: Function) -> Function:
 
     @wraps(method)
     def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(method, owner)
+        call = OriginalCall(method, owner)
         try:
             if (circuits := state.circuits) is not None and not is_exempt():
                 return guard(circuits, call, *args, **kwargs)
@@ -42,7 +42,7 @@ def async_guarded(guard: Function, method: Function) -> Function:
 
     @wraps(method)
     async def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(method, owner)
+        call = OriginalCall(method, owner)
         try:
             if (circuits := state.circuits) is not None and not is_exempt():
                 return await guard(circuits, call, *args, **kwargs)
@@ -54,7 +54,7 @@ def async_guarded(guard: Function, method: Function) -> Function:
     return wrapper
 
 
-class Call:
+class OriginalCall:
     """One call of a client's own method, for an adapter to make.
 
     It keeps the outcome, so that after a fault of ours a request is neither lost nor sent twice.

@@ -237,7 +237,7 @@ class Call(TracedCall):
             self.outcome = outcome
             engine.totals.calls[outcome] += 1
             if outcome is SUCCESS:
-                if not machine.at_rest:
+                if not machine.ignores_successes:
                     machine.succeeded(self, now)
                 if (since := self.waiting_since) is not NOT_WAITING:
                     latency = engine.latency
@@ -276,4 +276,4 @@ class Call(TracedCall):
             short_type = (error_type or outcome).rpartition(".")[2]
             engine.machine.failed(self, now, short_type, retry_after)
         if engine.workers is not None and engine.workers.abandon(self) and self.state is HALF_OPEN:
-            engine.machine.still_hangs(self)
+            engine.machine.mark_still_running(self)

@@ -204,7 +204,7 @@ class CircuitBreaker(Picklable):
         self._engine.reconfigure(partial(check_settings, options))
         self._revision += 1
 
-    def _recipe(self) -> tuple[type[Picklable], dict[str, Any], Any]:
+    def _pickle_state(self) -> tuple[type[Picklable], dict[str, Any], Any]:
         engine = self._engine
         fixed = {"telemetry": engine.emitter.config, "store": self._store, "clock": engine.clock}
         settings = {option: getattr(engine.settings, option) for option in CHECKS}

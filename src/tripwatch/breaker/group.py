@@ -19,7 +19,7 @@ from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.limiter import Priority
 
 # A failing member unused for this long is a host that has gone, and must not crowd out live ones.
-DEPARTED = 300.0
+UNUSED_AFTER = 300.0
 DEFAULT_SIZE = 256
 NAMED_MEMBERS = 100
 EVICTION_CANDIDATES = 16
@@ -50,11 +50,11 @@ class _Member(CircuitBreaker):
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, (self._group, self._key)
 
-    def _need(self) -> int:
+    def _keep_priority(self) -> int:
         """How much would be lost by dropping it, from 0 to 2."""
         engine = self._engine
         phase, now = engine.machine.phase, engine.clock()
-        if now - self._used > DEPARTED and not isinstance(phase, Forced):
+        if now - self._used > UNUSED_AFTER and not isinstance(phase, Forced):
             return 0
         if engine.incident():
             return 2
@@ -129,7 +129,7 @@ class BreakerGroup(Picklable):
     def _options_for(self, name: str) -> dict[str, Any]:
         return _without_useless_slow_after(self._options | self._patterns.options_for(name))
 
-    def _recipe(self) -> tuple[type[Picklable], dict[str, Any], Any]:
+    def _pickle_state(self) -> tuple[type[Picklable], dict[str, Any], Any]:
         every = {**DEFAULTS, **self._options}
         fixed = {key: every.pop(key) for key in DEFAULTS.keys() - CHECKS}
         return (
@@ -155,7 +155,7 @@ class BreakerGroup(Picklable):
     def _evict(self) -> None:
         needs: dict[Hashable, int] = {}
         for key, member in self._members.items():
-            needs[key] = need = member._need()
+            needs[key] = need = member._keep_priority()
             if need == 0 or (need == 1 and len(needs) >= EVICTION_CANDIDATES):
                 break
         least_needed = min(needs, key=needs.__getitem__)

@@ -160,7 +160,7 @@ class Watch:
             self.function.emitter().fault("failure_if", fault)
             return False
 
-    def is_excused(self, error: Exception) -> bool:
+    def is_ignored_or_healthy(self, error: Exception) -> bool:
         """Whether its own breaker ignores the body's error, or takes it for an answer."""
         is_answer = any(not run.returned and _is_success(run) for run in self._body_runs()[-1:])
         return is_answer or self.function.ignores(error)
@@ -168,7 +168,7 @@ class Watch:
     def is_healthy_no(self, error: Exception) -> bool:
         """Whether the dependency works, and refused this call: a 403, a 404 or the like."""
         known = recognise(error)
-        return self.is_excused(error) if known is None else known.outcome is SUCCESS
+        return self.is_ignored_or_healthy(error) if known is None else known.outcome is SUCCESS
 
 
 def _is_success(run: Run) -> bool:

@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
     """The caller's own limit in seconds, for an error that says which limit ran out."""
 
 
-class Wraps(NamedTuple):
+class CauseAttribute(NamedTuple):
     """For a library that wraps an error without `raise ... from`: where it keeps that error."""
 
     attribute: str
@@ -34,7 +34,7 @@ class Wraps(NamedTuple):
 Reader: TypeAlias = Callable[[Any], Verdict | None]
 """Judges one error by itself, or returns None if it cannot tell."""
 
-ANSWERED = Verdict(SUCCESS)
+HEALTHY = Verdict(SUCCESS)
 FAILED = Verdict(FAILURE)
 CLIENT_FAULT = Verdict(IGNORED)
 
@@ -97,7 +97,7 @@ def _aws(response: Any) -> Verdict | None:
 
 def _aws_stream(error: Any) -> Verdict | None:
     # An error inside a stream has no status. This one is Bedrock's for a bad prompt.
-    return ANSWERED if error.response["Error"]["Code"] == "validationException" else None
+    return HEALTHY if error.response["Error"]["Code"] == "validationException" else None
 
 
 # An error inside a stream comes under the status 200. These types stand for a 4xx other than 429.
@@ -112,7 +112,7 @@ _LLM_ANSWERS = (
 
 
 def _llm(error: Any) -> Verdict | None:
-    return _http(error) or (ANSWERED if error.type in _LLM_ANSWERS else None)
+    return _http(error) or (HEALTHY if error.type in _LLM_ANSWERS else None)
 
 
 # Some Google APIs, such as BigQuery, throttle with a 403 and one of these reasons.
@@ -149,7 +149,7 @@ _SERVER_STATES = ("08", "28", "3D", "53", "57", "58", "72", "F0", "HV", "XX")
 
 def _postgresql(state: str | None) -> Verdict:
     """An error without a SQLSTATE did not come from the server, so the connection failed."""
-    return FAILED if not state or state.startswith(_SERVER_STATES) else ANSWERED
+    return FAILED if not state or state.startswith(_SERVER_STATES) else HEALTHY
 
 
 # PyMySQL raises `OperationalError` for these too: a table that exists, an unknown column, a
@@ -158,12 +158,12 @@ _MYSQL_ANSWERS = frozenset({1050, 1054, 1213, 1242, 1292, 1364, 3572, 3819, 4025
 
 
 def _mysql(error: Any) -> Verdict:
-    return ANSWERED if error.args[0] in _MYSQL_ANSWERS else FAILED
+    return HEALTHY if error.args[0] in _MYSQL_ANSWERS else FAILED
 
 
 def _sqlite(error: Any) -> Verdict:
     # SQLITE_ERROR is a mistake in the statement. The rest are locks, full disks and bad files.
-    return ANSWERED if error.sqlite_errorname == "SQLITE_ERROR" else FAILED
+    return HEALTHY if error.sqlite_errorname == "SQLITE_ERROR" else FAILED
 
 
 def _sqlalchemy_statement(error: Any) -> Verdict | None:
@@ -177,15 +177,15 @@ def _redis(error: Any) -> Verdict:
     reply = error.args[0].rpartition(" of pipeline caused error: ")[2]
     # These have no class of their own: a script that blocks the server, a disk that it cannot
     # write to, and too few replicas.
-    return FAILED if reply.startswith(("BUSY ", "MISCONF ", "NOREPLICAS ")) else ANSWERED
+    return FAILED if reply.startswith(("BUSY ", "MISCONF ", "NOREPLICAS ")) else HEALTHY
 
 
 def _redis_watch(error: Any) -> Verdict:
     # The same class is raised when the connection is lost during WATCH.
-    return ANSWERED if error.args[0].startswith("Watched variable changed") else FAILED
+    return HEALTHY if error.args[0].startswith("Watched variable changed") else FAILED
 
 
-_HTTPX: dict[str, Verdict | Reader | Wraps] = {
+_HTTPX: dict[str, Verdict | Reader | CauseAttribute] = {
     "RequestError": FAILED,
     "TimeoutException": _httpx_timeout,
     "PoolTimeout LocalProtocolError UnsupportedProtocol InvalidURL": CLIENT_FAULT,
@@ -193,7 +193,7 @@ _HTTPX: dict[str, Verdict | Reader | Wraps] = {
 
 # For each top-level package, the names of its classes and what they mean. An error is looked up by
 # its class and then by each base class, until an entry can tell.
-LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
+LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
     "builtins": {
         # This covers urllib, azure-core, OpenAI, Anthropic, Starlette and the clients below.
         "Exception": _http,
@@ -227,27 +227,27 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
     "botocore": {
         "ClientError": lambda error: _aws(error.response),
         "EventStreamError": _aws_stream,
-        "WaiterError": lambda error: _aws(error.last_response) or ANSWERED,
+        "WaiterError": lambda error: _aws(error.last_response) or HEALTHY,
         "ConnectionError HTTPClientError ChecksumError ResponseParserError": FAILED,
         "ParamValidationError": CLIENT_FAULT,
     },
-    "boto3": {"S3UploadFailedError": Wraps("__context__")},
+    "boto3": {"S3UploadFailedError": CauseAttribute("__context__")},
     "google": {"GoogleAPICallError": _google},
-    "azure": {"AzureError": Wraps("inner_exception")},
+    "azure": {"AzureError": CauseAttribute("inner_exception")},
     "openai": {
         "APIError": _llm,
-        "LengthFinishReasonError ContentFilterFinishReasonError": ANSWERED,
+        "LengthFinishReasonError ContentFilterFinishReasonError": HEALTHY,
     },
     "anthropic": {"APIStatusError": _llm},
     # Databases. "DB-API" stands for any package whose errors descend from a `DatabaseError`.
-    "DB-API": {"IntegrityError DataError ProgrammingError NotSupportedError": ANSWERED},
+    "DB-API": {"IntegrityError DataError ProgrammingError NotSupportedError": HEALTHY},
     "psycopg": {"Error": lambda error: _postgresql(error.sqlstate)},
     "psycopg2": {"Error": lambda error: _postgresql(error.pgcode)},
     "asyncpg": {"PostgresError": lambda error: _postgresql(error.sqlstate)},
     "pymysql": {"OperationalError": _mysql},
     "sqlite3": {"OperationalError": _sqlite},
     "sqlalchemy": {
-        "NoResultFound MultipleResultsFound StaleDataError ObjectDeletedError": ANSWERED,
+        "NoResultFound MultipleResultsFound StaleDataError ObjectDeletedError": HEALTHY,
         "StatementError": _sqlalchemy_statement,
         "InvalidRequestError ArgumentError CompileError": CLIENT_FAULT,
         "TimeoutError": CLIENT_FAULT,  # The wait for a pooled connection ran out.
@@ -255,14 +255,14 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | Wraps]] = {
     "redis": {
         "ResponseError": _redis,
         "WatchError": _redis_watch,
-        "LockError": ANSWERED,
+        "LockError": HEALTHY,
         "ConnectionError TimeoutError OutOfMemoryError ClusterDownError": FAILED,
         "DataError MaxConnectionsError": CLIENT_FAULT,
     },
     # Web frameworks
     "django": {
-        "Http404 PermissionDenied BadRequest SuspiciousOperation ValidationError": ANSWERED,
-        "ObjectDoesNotExist MultipleObjectsReturned": ANSWERED,
+        "Http404 PermissionDenied BadRequest SuspiciousOperation ValidationError": HEALTHY,
+        "ObjectDoesNotExist MultipleObjectsReturned": HEALTHY,
     },
     "werkzeug": {"HTTPException": lambda error: _http_verdict(error.code, None)},
 }
@@ -309,6 +309,9 @@ def _entries(kind: type) -> _Entries:
         if base.__name__ in names.split()
     ]
     return _Entries(
-        tuple(entry for entry in found if not isinstance(entry, Wraps)),
-        next((attrgetter(entry.attribute) for entry in found if isinstance(entry, Wraps)), None),
+        tuple(entry for entry in found if not isinstance(entry, CauseAttribute)),
+        next(
+            (attrgetter(entry.attribute) for entry in found if isinstance(entry, CauseAttribute)),
+            None,
+        ),
     )

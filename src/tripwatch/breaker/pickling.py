@@ -45,7 +45,7 @@ class Picklable:
         live[token] = reference = _Reference(self, _forget)
         reference.token = token
 
-    def _recipe(self) -> tuple[type["Picklable"], dict[str, Any], Any]:
+    def _pickle_state(self) -> tuple[type["Picklable"], dict[str, Any], Any]:
         """Its class, the arguments that are fixed at construction, and what `_adopt` takes."""
         raise NotImplementedError
 
@@ -53,7 +53,7 @@ class Picklable:
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kind, fixed, settings = self._recipe()
+        kind, fixed, settings = self._pickle_state()
         telemetry, store = fixed.pop("telemetry"), fixed.pop("store")
         # Providers and loggers belong to one process, so a copy reports to the global ones.
         fixed["telemetry"] = telemetry and replace(

@@ -43,7 +43,7 @@ class Group(NamedTuple):
     """What the file says of some members, by name or pattern."""
 
 
-class Plan(NamedTuple):
+class ParsedFile(NamedTuple):
     """What a file asks for. Each table is laid over `defaults`, but for those of members."""
 
     defaults: Options
@@ -56,7 +56,9 @@ def read_bytes(path: Path) -> bytes:
         return file.read(LARGEST + 1)
 
 
-def read(path: Path, data: bytes, base: Mapping[str, Any], only: Collection[str] = ()) -> Plan:
+def read(
+    path: Path, data: bytes, base: Mapping[str, Any], only: Collection[str] = ()
+) -> ParsedFile:
     """`base` holds the options from code. With `only`, the file is for those groups alone."""
     with _located(path):
         document = _parse(data)
@@ -71,7 +73,7 @@ def read(path: Path, data: bytes, base: Mapping[str, Any], only: Collection[str]
             raise ValueError("there are no breakers; add a table such as [breakers.payments]")
         refuse_unknown(groups if only else (), only, " under [groups]")
     with _located(path, "[defaults]"):
-        plan = Plan({**base, **_read_table(document.get("defaults", {}))}, {}, {})
+        plan = ParsedFile({**base, **_read_table(document.get("defaults", {}))}, {}, {})
     for name, table in ({name: {} for name in only} | groups).items():
         with _located(path, heading(name, "groups")):
             size = table.pop("max_size", DEFAULT_SIZE) if isinstance(table, dict) else DEFAULT_SIZE
@@ -85,7 +87,7 @@ def read(path: Path, data: bytes, base: Mapping[str, Any], only: Collection[str]
     return plan
 
 
-def _add_breaker(plan: Plan, name: str, options: Options, only: Collection[str]) -> None:
+def _add_breaker(plan: ParsedFile, name: str, options: Options, only: Collection[str]) -> None:
     owners = (name[:end] for end in reversed(range(len(name))) if name[end] == "/")
     if group := next(filter(None, map(plan.groups.get, owners)), None):
         if only:

@@ -13,7 +13,7 @@ from tripwatch.breaker.circuit import DEFAULTS, CircuitBreaker, Options, changes
 from tripwatch.breaker.group import DEFAULT_SIZE, BreakerGroup
 from tripwatch.breaker.patterns import Patterns
 from tripwatch.breaker.settings import check_settings
-from tripwatch.config.file import ConfigError, Group, Path, Plan, heading, read, read_bytes
+from tripwatch.config.file import ConfigError, Group, ParsedFile, Path, heading, read, read_bytes
 from tripwatch.core import checks
 from tripwatch.telemetry import names
 from tripwatch.telemetry.emitter import Emitter
@@ -91,7 +91,7 @@ class Loader:
     def _log(self, level: int, reason: str) -> None:
         self._emitter.log(level, CONFIG_EVENT, {FILE: self._path, names.REASON: reason})
 
-    def _apply(self, plan: Plan) -> list[str]:
+    def _apply(self, plan: ParsedFile) -> list[str]:
         """Change everything or nothing, and say what changed."""
         # A table that was taken out leaves its breaker running, on the defaults.
         wanted: dict[str, Any] = {

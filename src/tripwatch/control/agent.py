@@ -17,7 +17,7 @@ from tripwatch._threads import start_thread
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.breaker.sharing import SharedCircuit, on_new_circuit
 from tripwatch.control import sockets
-from tripwatch.control.family import Family
+from tripwatch.control.family import ProcessTree
 from tripwatch.control.folder import service_folder
 from tripwatch.control.override_file import read_overrides
 from tripwatch.control.overrides import Override, OverrideTracker
@@ -76,7 +76,7 @@ class Agent:
         self.path: Path | None = None
         """This process's socket, or None if it could have none."""
         self._listener: socket.socket | None = None
-        self.family = Family()
+        self.family = ProcessTree()
         self._has_warned = False
         self._overrides: dict[str, Override] = {}
         # A plain dict, because a copy of it is atomic while other threads make breakers.
@@ -92,7 +92,7 @@ class Agent:
 
     def _start(self) -> None:
         self.family.close()  # In a forked child it is the parent's.
-        self.family = Family()
+        self.family = ProcessTree()
         self._reloading = threading.Lock()
         self._uses_native_threads = False
         self._loops: list[Callable[[], None]] = []

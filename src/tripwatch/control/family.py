@@ -18,7 +18,7 @@ def count_calls() -> int:
     return sum(circuit.calls[0] for circuit in live_circuits())
 
 
-class Family:
+class ProcessTree:
     """Each child keeps a request open to its parent, which replies if it is itself a worker."""
 
     def __init__(self) -> None:

@@ -19,12 +19,13 @@ NOISE_PER_FAILURE = 2
 NOISE_KEPT_PER_CALL = 0.98
 MOST_NOISE = 56
 # After an alarm, failures get this many times their usual duration to arrive.
-PATIENCE = 4
+FAILURE_WAIT_FACTOR = 4
 # Busy workers can fail many calls in one instant, which is still one event.
 SHORTEST_ALARM = 0.025
 # With fewer failures than this for each success, the dependency still serves a useful share.
 FAILURES_PER_SUCCESS = 5
-# A sooner relapse takes heavy traffic. Without that it is a script, such as a test, and no quota.
+# A second trip within these times of closing suggests a quota. A sooner one does so only under
+# heavy traffic.
 RELAPSE_AFTER, RELAPSE_WITHIN = 0.05, 3.0
 BRIEF_OUTAGE = 1.0
 
@@ -36,22 +37,22 @@ class Recovery(NamedTuple):
     failed_for: float
     rejected: int
     probes_did_well: bool
-    success_takes: float
+    success_duration: float
 
-    def is_recent(self, now: float, failure_takes: float) -> bool:
-        within = RELAPSE_WITHIN + self.success_takes + PATIENCE * failure_takes
+    def is_recent(self, now: float, failure_duration: float) -> bool:
+        within = RELAPSE_WITHIN + self.success_duration + FAILURE_WAIT_FACTOR * failure_duration
         return (0 if self.rejected >= LIMIT else RELAPSE_AFTER) < now - self.at <= within
 
     @property
     def was_brief(self) -> bool:
-        return self.failed_for < BRIEF_OUTAGE + self.success_takes
+        return self.failed_for < BRIEF_OUTAGE + self.success_duration
 
 
 class AdaptiveCounter(RuleCounter):
     __slots__ = (
         "alarm_at",
         "counted_from",
-        "failure_takes",
+        "failure_duration",
         "failures",
         "first_failure",
         "limit",
@@ -67,7 +68,7 @@ class AdaptiveCounter(RuleCounter):
         self.recovery: Recovery | None = None
         self.noise = 0.0
         """About what percentage of recent calls failed. It raises the next count's limit."""
-        self.failure_takes = 0.0
+        self.failure_duration = 0.0
         # These three are the numbers of calls.
         self.counted_from, self.first_failure, self.newest_failure = 0, math.inf, 0
         self.successes_since_failure = 0
@@ -78,7 +79,7 @@ class AdaptiveCounter(RuleCounter):
         self.score, self.failures, self.successes_since_alarm = 0, failures, 0
         self.alarm_at: float | None = None
 
-    def is_at_rest(self) -> bool:
+    def ignores_successes(self) -> bool:
         return self.alarm_at is None and self.successes_since_failure >= self.score
 
     def succeeded(self, now: float, number: int) -> None:
@@ -96,7 +97,7 @@ class AdaptiveCounter(RuleCounter):
             self.score = min(self.score + 1, self.failures)
 
     def failed(self, now: float, failure: Failure) -> Evidence | Overload | None:
-        self.failure_takes += (failure.took - self.failure_takes) / 4
+        self.failure_duration += (failure.took - self.failure_duration) / 4
         if failure.number < self.counted_from:
             return None
         if self.alarm_at is not None and self.newest_failure < self.counted_from:
@@ -132,7 +133,10 @@ class AdaptiveCounter(RuleCounter):
 
     def _has_waited(self, now: float) -> bool:
         """Whether the calls that began after the alarm have had the time to fail."""
-        return self.alarm_at is not None and now - self.alarm_at >= PATIENCE * self.failure_takes
+        return (
+            self.alarm_at is not None
+            and now - self.alarm_at >= FAILURE_WAIT_FACTOR * self.failure_duration
+        )
 
     def _verdict(
         self, now: float, alarm_age: float, failure: Failure
@@ -140,7 +144,7 @@ class AdaptiveCounter(RuleCounter):
         if failure.others_in_flight and 0 < alarm_age < SHORTEST_ALARM:
             return None
         failures, successes, admitted = self.failures, self.failures - self.score, failure.newest
-        if alarm_age > 2 * failure.success_takes and 2 * self.successes_since_alarm < successes:
+        if alarm_age > 2 * failure.success_duration and 2 * self.successes_since_alarm < successes:
             # Good calls have had the time to end, so most of those in flight are not good ones.
             successes = self.successes_since_alarm
         elif _serves_some(failures, successes) and not self._has_waited(now):
@@ -149,15 +153,15 @@ class AdaptiveCounter(RuleCounter):
                 return None
             successes = min(successes, self.successes_since_alarm)
         evidence = share_failed(failures, failures + successes)
-        if (recovery := self.recovery) and recovery.is_recent(now, self.failure_takes):
+        if (recovery := self.recovery) and recovery.is_recent(now, self.failure_duration):
             # Under a quota, light traffic passes, or all calls do until the quota is used up.
             if recovery.probes_did_well or (recovery.was_brief and self.first_failure > LIMIT / 2):
-                return Overload(evidence, admitted, admitted - failures, self.failure_takes)
+                return Overload(evidence, admitted, admitted - failures, self.failure_duration)
             if not recovery.was_brief:
                 return evidence
         # While failures are timing out, later calls may be succeeding.
         if _serves_some(failures, served := max(successes, self.successes_since_alarm)):
-            return Overload(evidence, failures + served, served, self.failure_takes)
+            return Overload(evidence, failures + served, served, self.failure_duration)
         return evidence
 
     def pressure(self, now: float) -> float:

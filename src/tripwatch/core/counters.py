@@ -19,7 +19,7 @@ class Failure(NamedTuple):
     took: float
     slow: bool
     others_in_flight: int = 0
-    success_takes: float = math.inf
+    success_duration: float = math.inf
     """How long a good call usually takes. It is infinite until one has been measured."""
 
 
@@ -29,19 +29,19 @@ class Overload(NamedTuple):
     evidence: Evidence
     calls: int
     successes: int
-    failure_takes: float
+    failure_duration: float
 
 
 class RuleCounter(ABC):
     __slots__ = ()
 
-    hears_admissions = False
+    counts_admissions = False
     """Whether `admitted` does anything. If not, a closed circuit admits without the lock."""
 
     def admitted(self, now: float) -> None:  # noqa: B027
         pass
 
-    def is_at_rest(self) -> bool:
+    def ignores_successes(self) -> bool:
         """Whether a success would change nothing."""
         return False
 
@@ -60,19 +60,19 @@ class RuleCounter(ABC):
 
 
 class Score(RuleCounter):
-    """A failure adds 1 and a success takes `relief` off, never below 0."""
+    """A failure adds 1 and a success takes `success_credit` off, never below 0."""
 
-    __slots__ = ("label", "limit", "relief", "score")
+    __slots__ = ("label", "limit", "score", "success_credit")
 
-    def __init__(self, limit: int, relief: int, label: str) -> None:
-        self.limit, self.relief, self.label = limit, relief, label
+    def __init__(self, limit: int, success_credit: int, label: str) -> None:
+        self.limit, self.success_credit, self.label = limit, success_credit, label
         self.score = 0
 
-    def is_at_rest(self) -> bool:
+    def ignores_successes(self) -> bool:
         return not self.score
 
     def succeeded(self, now: float, number: int) -> None:
-        self.score = max(0, self.score - self.relief)
+        self.score = max(0, self.score - self.success_credit)
 
     def failed(self, now: float, failure: Failure) -> Evidence | None:
         self.score += 1
@@ -213,7 +213,7 @@ class Predicate(RuleCounter):
         on_fault: OnFault,
     ) -> None:
         self.holds, self.reset_every, self.on_fault = holds, reset_every, on_fault
-        self.hears_admissions = reset_every is not None
+        self.counts_admissions = reset_every is not None
         self._clear(now)
 
     def _clear(self, now: float) -> None:
@@ -256,7 +256,7 @@ class Predicate(RuleCounter):
 class Combined(RuleCounter):
     def __init__(self, parts: Sequence[RuleCounter], needs_all: bool) -> None:
         self.parts, self.needs_all = parts, needs_all
-        self.hears_admissions = any(part.hears_admissions for part in parts)
+        self.counts_admissions = any(part.counts_admissions for part in parts)
 
     def admitted(self, now: float) -> None:
         for part in self.parts:

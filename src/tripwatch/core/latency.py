@@ -28,7 +28,7 @@ class LatencyAverage:
         self.last_success = now
 
     def ended_silence(self, now: float, length: float, took: float) -> None:
-        """A good call ended a silence, so that much is normal, as is a spell of slow calls."""
+        """A silence that ended in a success is normal for this dependency."""
         length = min(took, max(length, self.average))
         if length >= self._longest_silence(now):
             self.longest_silence, self.longest_silence_at = length, now

@@ -45,7 +45,7 @@ from tripwatch.core.phases import (
 )
 from tripwatch.core.policy import Policy
 from tripwatch.core.ramp import Ramp
-from tripwatch.core.silence import QUIET_AFTER, Silence
+from tripwatch.core.silence import QUIET_AFTER, HangDetector
 from tripwatch.core.states import CLOSED, Mode, State, StateChange
 from tripwatch.core.throttle import Throttle
 
@@ -53,8 +53,8 @@ from tripwatch.core.throttle import Throttle
 class Machine:
     __slots__ = (
         "announce",
-        "at_rest",
         "failed_rounds",
+        "ignores_successes",
         "in_flight",
         "latency",
         "name",
@@ -74,7 +74,7 @@ class Machine:
     """
     next_due: float
     """No call is overdue before this."""
-    at_rest: bool
+    ignores_successes: bool
     """Whether `succeeded` would only stop watching the call."""
 
     def __init__(
@@ -115,8 +115,8 @@ class Machine:
                 outage = Outage(words, "unanswered", now, numbers=numbers, unanswered=phase)
                 self._trip(phase, now, outage, cause)
         elif type(phase) is HalfOpen:
-            for stream in list(phase.streams_on_trial):
-                if now - stream.started >= phase.outage.stream_trial:
+            for stream in list(phase.probing_streams):
+                if now - stream.started >= phase.outage.min_stream_time:
                     self._pass_probe(phase, stream, now)
         elif isinstance(phase, Forced) and phase.until is not None and now >= phase.until:
             self.close(
@@ -168,9 +168,9 @@ class Machine:
         ):
             if phase.silence is None:
                 hang_time = max(self.latency.hang_time(now), self.policy.slow_after or 0.0)
-                phase.silence = Silence(hang_time, int(phase.counter.noise))
+                phase.silence = HangDetector(hang_time, int(phase.counter.noise))
             phase.silence.watch(call, now)
-            self.at_rest = False
+            self.ignores_successes = False
 
     def unwatch(self, call: CallRecord) -> None:
         """However long the call takes, it is neither overdue nor a sign of a hang."""
@@ -218,9 +218,9 @@ class Machine:
             phase.counter.succeeded(now, call.number)
             if phase.throttling:
                 phase.throttling.throttle.succeeded()
-            self.at_rest = phase is self.unwatched and phase.counter.is_at_rest()
+            self.ignores_successes = phase is self.unwatched and phase.counter.ignores_successes()
         elif type(phase) is HalfOpen and (
-            call.first_item_after is None or call in phase.streams_on_trial
+            call.first_item_after is None or call in phase.probing_streams
         ):
             self._pass_probe(phase, call, now)
 
@@ -234,8 +234,8 @@ class Machine:
         self._answered(call, now)
         phase = self.phase
         if call.phase is phase and type(phase) is HalfOpen:
-            if phase.outage.stream_trial:
-                phase.streams_on_trial[call] = None
+            if phase.outage.min_stream_time:
+                phase.probing_streams[call] = None
             else:
                 self._pass_probe(phase, call, now)
 
@@ -250,7 +250,7 @@ class Machine:
             self.close(now, "a late answer came", call, with_ramp_up=True)
 
     def _pass_probe(self, phase: HalfOpen, call: CallRecord, now: float) -> None:
-        phase.streams_on_trial.pop(call, None)
+        phase.probing_streams.pop(call, None)
         phase.passed += 1
         phase.outage.passed += 1
         if phase is self.phase and phase.passed >= self.policy.probes_to_pass:
@@ -264,7 +264,7 @@ class Machine:
                 failed_for=outage.failed_until - outage.since,
                 rejected=outage.rejected,
                 probes_did_well=outage.passed > outage.failed,
-                success_takes=self.latency.average,
+                success_duration=self.latency.average,
             )
         self._move(closed, now, f"{phase.passed} probe{'s' * (phase.passed > 1)} passed", cause)
 
@@ -276,7 +276,7 @@ class Machine:
             phase.counter.ignored(call.number, phase.admitted)
             if phase.throttling:
                 phase.throttling.throttle.ignored()
-        elif type(phase) is HalfOpen and call in phase.streams_on_trial:
+        elif type(phase) is HalfOpen and call in phase.probing_streams:
             # If every consumer leaves early, no stream could pass in any other way.
             self._pass_probe(phase, call, now)
         self.released(call)
@@ -286,7 +286,7 @@ class Machine:
         self.unwatch(call)
         self._free_slot(call)
         if type(self.phase) is HalfOpen:
-            self.phase.streams_on_trial.pop(call, None)
+            self.phase.probing_streams.pop(call, None)
 
     def _free_slot(self, call: CallRecord) -> None:
         self.watched.pop(call, None)
@@ -296,7 +296,7 @@ class Machine:
         if not isinstance(phase, Closed):
             phase.outage.probes.pop(call, None)
 
-    def still_hangs(self, probe: CallRecord) -> None:
+    def mark_still_running(self, probe: CallRecord) -> None:
         """A probe that was given up on runs on. It stays unanswered until it is `released`."""
         if not isinstance(self.phase, Closed):
             self.phase.outage.probes[probe] = None
@@ -332,13 +332,13 @@ class Machine:
             if isinstance(verdict, Overload):
                 self._start_throttling(phase, now, verdict, outage, call)
             else:
-                outage.stream_trial = self._stream_trial(call, now)
+                outage.min_stream_time = self._min_stream_time(call, now)
                 self._trip(phase, now, outage, call, pushback)
 
     def _judge(
         self, phase: Closed, call: CallRecord, now: float, cause: str
     ) -> Evidence | Overload | None:
-        self.at_rest = False
+        self.ignores_successes = False
         if not phase.throttling and not phase.counter.pressure(now):
             phase.causes.clear()
         phase.causes.add(cause)
@@ -350,7 +350,7 @@ class Machine:
             took=now - call.started,
             slow=self.is_slow(call, now),
             others_in_flight=len(self.in_flight),
-            success_takes=self.latency.average if self.latency.samples else math.inf,
+            success_duration=self.latency.average if self.latency.samples else math.inf,
         )
         return phase.counter.failed(now, failure)
 
@@ -372,13 +372,13 @@ class Machine:
         self.failed_rounds += 1
         outage.failed += 1
         outage.failed_until, outage.probe_took = probe.started, self.waited(probe, now)
-        outage.stream_trial = self._stream_trial(probe, now)
+        outage.min_stream_time = self._min_stream_time(probe, now)
         wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback)
         self._move(Open(outage, now + wait), now, reason, probe)
 
-    def _stream_trial(self, failed: CallRecord, now: float) -> float:
+    def _min_stream_time(self, failed: CallRecord, now: float) -> float:
         broke = failed.first_item_after is not None and not self.is_slow(failed, now)
-        return probing.stream_trial(self.policy, now - failed.started) if broke else 0.0
+        return probing.min_stream_time(self.policy, now - failed.started) if broke else 0.0
 
     # Throttling
 
@@ -488,7 +488,7 @@ class Machine:
             phase.outage.probes.clear()
         if isinstance(phase, HalfOpen):
             phase.probe_slots.clear()
-            phase.streams_on_trial.clear()
+            phase.probing_streams.clear()
 
     # The one place where the phase changes
 
@@ -518,10 +518,10 @@ class Machine:
         self.announce(Transition(event, cause, outage_of(new), now))
 
     def _enter(self, phase: Phase) -> None:
-        self.unwatched, self.at_rest = None, False
+        self.unwatched, self.ignores_successes = None, False
         self.phase = phase
         if isinstance(phase, Closed) and not (
-            phase.ramp or phase.throttling or phase.counter.hears_admissions
+            phase.ramp or phase.throttling or phase.counter.counts_admissions
         ):
             self.unwatched = phase
 

@@ -3,7 +3,7 @@
 LONGEST_LEAD = 3
 
 
-class Majority:
+class CommonestError:
     """A Boyer-Moore vote. The lead is capped, so that old errors cannot outvote new ones."""
 
     __slots__ = ("lead", "leader")

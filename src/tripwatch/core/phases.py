@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeAlias, final
 
 from tripwatch.core.counters import RuleCounter
-from tripwatch.core.majority import Majority
+from tripwatch.core.majority import CommonestError
 from tripwatch.core.ramp import Ramp
-from tripwatch.core.silence import Silence
+from tripwatch.core.silence import HangDetector
 from tripwatch.core.states import State, StateChange
 from tripwatch.core.throttle import Throttle
 
@@ -66,7 +66,7 @@ class Outage:
     """When the last probe that failed began."""
     probe_took: float = 0.0
     """How long it took to fail."""
-    stream_trial: float = 0.0
+    min_stream_time: float = 0.0
     """How long a stream must last to pass a probe, if streams broke after their first item."""
     unanswered: "Closed | None" = None
     """The phase that ended in silence. A success from it shows that the trip was mistaken."""
@@ -105,8 +105,8 @@ class Closed:
     ramp: Ramp | None = None
     admitted: int = 0
     throttling: Throttling | None = None
-    silence: Silence | None = None
-    causes: Majority = field(default_factory=Majority)
+    silence: HangDetector | None = None
+    causes: CommonestError = field(default_factory=CommonestError)
 
 
 @final
@@ -130,7 +130,7 @@ class HalfOpen:
     """How long after the wait the circuit was next used."""
     passed: int = 0
     probe_slots: dict[CallRecord, None] = field(default_factory=dict)
-    streams_on_trial: dict[CallRecord, None] = field(default_factory=dict)
+    probing_streams: dict[CallRecord, None] = field(default_factory=dict)
     """Probes that have given a first item, and pass once they have lasted long enough."""
 
 

@@ -21,12 +21,12 @@ def has_free_slot(phase: HalfOpen, policy: Policy, now: float) -> bool:
     held_for, may_hang = policy.probe_timeout, 2 * policy.probes_to_pass
     if policy.probes_take_turns:
         held_for = min(held_for, SHORTEST_HUNG_INTERVAL)
-        # After idle time calls may come in bursts, and each turn would cost a whole burst.
+        # After idle time calls may come in bursts, and single probes would waste each burst.
         may_hang = policy.probes_to_pass if phase.idle_for >= IDLE_AFTER_WAIT else 1
     slots = phase.probe_slots
     while slots and now - (oldest := next(iter(slots))).started >= held_for:
         del slots[oldest]
-    if phase.passed + len(slots) + len(phase.streams_on_trial) >= policy.probes_to_pass:
+    if phase.passed + len(slots) + len(phase.probing_streams) >= policy.probes_to_pass:
         return False
     outage = phase.outage
     return len(outage.probes) < may_hang or now >= _next_despite_hung_probes(policy, outage)
@@ -37,7 +37,8 @@ def _next_despite_hung_probes(policy: Policy, outage: Outage) -> float:
     covered, least = max(starts) - min(starts), SHORTEST_HUNG_INTERVAL
     if policy.open_for is None:
         least = max(least, _interval_for_callers(policy, outage))
-        if policy.slow_after is None:  # The last probe came back in the end, and so will these.
+        # The last probe was only slow, so that much time does not count as hanging.
+        if policy.slow_after is None:
             covered -= outage.probe_took
     interval = max(least, HUNG_PROBE_GROWTH * covered)
     return max(starts) + min(interval, LONGEST_HUNG_INTERVAL)
@@ -49,7 +50,7 @@ def _interval_for_callers(policy: Policy, outage: Outage) -> float:
     return outage.probe_took * CALLERS_PER_PROBE * probing / outage.callers
 
 
-def stream_trial(policy: Policy, broke_after: float) -> float:
+def min_stream_time(policy: Policy, broke_after: float) -> float:
     """How long a stream must last to pass a probe, when the last one broke after an item."""
     return min(max(2 * broke_after, SHORTEST_STREAM_TRIAL), policy.probe_timeout)
 

@@ -15,7 +15,7 @@ LATER_CALLS = 3
 LATER_CALLS_APART = 0.1
 
 
-class Silence:
+class HangDetector:
     """The first few calls since the last success, each with the time at which it was noted."""
 
     __slots__ = ("hang_time", "later", "needed", "waiting")

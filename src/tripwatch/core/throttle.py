@@ -34,14 +34,16 @@ class Throttle:
         "served",
     )
 
-    def __init__(self, now: float, overload: Overload, success_takes: float, admitted: int) -> None:
+    def __init__(
+        self, now: float, overload: Overload, success_duration: float, admitted: int
+    ) -> None:
         self.admitted_before = admitted
         self.asked, self.served = float(overload.calls), float(overload.successes)
         self.failures = self.credit = 0.0
         self.failures_in_all = 0
-        self.fails_sooner = overload.failure_takes < success_takes
+        self.fails_sooner = overload.failure_duration < success_duration
         """If so, a call counts as served from its admission until it fails."""
-        self.memory = max(MEMORY_SECONDS, 2 * success_takes)
+        self.memory = max(MEMORY_SECONDS, 2 * success_duration)
         self.last_call = self.last_limited = now
         # A share that starts high needs longer to come down to what can be served.
         self.judged_from = now + self.memory * max(0.5, self.share())

@@ -34,7 +34,7 @@ class Family(TypedDict):
 Families: TypeAlias = dict[str, Family]
 
 
-class Saved(TypedDict):
+class SlotFile(TypedDict):
     process: str
     is_worker: bool
     families: Families
@@ -70,7 +70,7 @@ class Slot:
         self._last = _cumulative(families)
         if not is_worker:
             families = {name: _without_zeros(family) for name, family in self._last.items()}
-        saved = Saved(process=process.name, is_worker=is_worker, families=families)
+        saved = SlotFile(process=process.name, is_worker=is_worker, families=families)
         replace_file(self._path, json.dumps(saved))
 
     def touch(self) -> bool:
@@ -137,11 +137,11 @@ def _parse(exposition: str, inherited: Mapping[str, Mapping[str, float]]) -> Fam
     return families
 
 
-def _load(path: Path) -> Saved:
+def _load(path: Path) -> SlotFile:
     with suppress(FileNotFoundError, ValueError):  # A power cut can leave the file empty.
-        saved: Saved = json.loads(path.read_bytes())
+        saved: SlotFile = json.loads(path.read_bytes())
         return saved
-    return Saved(process="", is_worker=False, families={})
+    return SlotFile(process="", is_worker=False, families={})
 
 
 def _cumulative(families: Families) -> Families:

@@ -14,7 +14,7 @@ from typing import Any
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
 
 
-class Frozen:
+class StoredCopy:
     """Gives copies of `value`, or raises now if it cannot be copied.
 
     `is_shared` is asked about each part that is not a plain value or container. It says whether

@@ -4,7 +4,7 @@ from dataclasses import is_dataclass
 from typing import Any
 
 from tripwatch.fallbacks.attempt import Attempt
-from tripwatch.fallbacks.copies import Frozen
+from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler, T_co
 
 
@@ -16,7 +16,7 @@ class Default(Handler[T_co]):
     """
 
     def __init__(self, value: T_co) -> None:
-        self._value = Frozen(value, _is_shared)
+        self._value = StoredCopy(value, _is_shared)
 
     async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> T_co:
         value: T_co = self._value.copy()

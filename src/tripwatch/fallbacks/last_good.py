@@ -20,7 +20,7 @@ from tripwatch.core import checks
 from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.attempt import Attempt
-from tripwatch.fallbacks.copies import Frozen
+from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.keys import key_for, size_of
 from tripwatch.fallbacks.results import is_failed_response, is_lazy, is_refusal, status_of
@@ -38,7 +38,7 @@ _ticks = itertools.count()
 
 @dataclass(slots=True)
 class _Entry:
-    answer: Frozen
+    answer: StoredCopy
     stored_at: float
     weight: int
 
@@ -133,7 +133,7 @@ class LastGood(Handler[Never]):
             try:
                 # If a shared client's token changed meanwhile, the result may be either user's.
                 if self._identify(attempt) == attempt.cache_keys[self][0][-1]:
-                    self._store(attempt, Frozen(result, _check_part))
+                    self._store(attempt, StoredCopy(result, _check_part))
             except _FailedResponse:
                 pass
             except Exception as fault:
@@ -151,7 +151,7 @@ class LastGood(Handler[Never]):
                 self._entries.pop(key, None)
                 self._dropped[hash(key)] = next(_ticks)
 
-    def _store(self, attempt: Attempt, answer: Frozen) -> None:
+    def _store(self, attempt: Attempt, answer: StoredCopy) -> None:
         key, began = attempt.cache_keys[self]
         weight = max((size_of(key) + answer.size) * self._max_size, self._max_bytes)
         with self._lock:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.control.reports import HEALTHY, report_on
-from tripwatch.fleet.link import Link
+from tripwatch.fleet.link import CircuitSync
 
 REFRESH_EVERY = 20.0
 """A third of the time for which Redis remembers a host."""
@@ -23,7 +23,7 @@ class HeartbeatDiff:
         """When each name was last sent to count this host, and whether it had calls then."""
 
     def differences(
-        self, members: Sequence[tuple[Link, SharedCircuit]], now: float
+        self, members: Sequence[tuple[CircuitSync, SharedCircuit]], now: float
     ) -> dict[str, object]:
         present: dict[str, bool] = {}
         for link, circuit in members:

@@ -28,7 +28,7 @@ SPARSE_AFTER = 2.0
 """With no call for this long, the first in line keeps a turn that it has not used."""
 
 
-class Link:
+class CircuitSync:
     """Used by one thread at a time: the one that attaches it, and then the store's.
 
     It reads the circuit's state, and not its state changes, which may be delivered late.

@@ -105,7 +105,7 @@ class Update(NamedTuple):
     record: Record
 
 
-class Moment(NamedTuple):
+class ClockOffset(NamedTuple):
     """One instant by Redis's clock and by this process's. No host's wall clock is needed."""
 
     redis_milliseconds: int
@@ -129,13 +129,13 @@ def decode(text: bytes | str, kind: type[T]) -> T:
         raise ValueError("not in the stored format") from error
 
 
-def read_record(text: bytes | str, moment: Moment) -> Record:
+def read_record(text: bytes | str, moment: ClockOffset) -> Record:
     return _record(decode(text, _StoredRecord), moment)
 
 
 def read_update(text: bytes | str, now: float) -> Update:
     stored = decode(text, _StoredUpdate)
-    record = _record(stored.record, Moment(stored.now, now))
+    record = _record(stored.record, ClockOffset(stored.now, now))
     return Update(stored.previous, stored.revision, stored.name, record)
 
 
@@ -155,7 +155,7 @@ def milliseconds(seconds: float) -> int:
     return max(0, round(seconds * 1000))
 
 
-def _record(stored: _StoredRecord, moment: Moment) -> Record:
+def _record(stored: _StoredRecord, moment: ClockOffset) -> Record:
     outage = _outage(stored.outage, moment) if stored.outage else None
     if (order := stored.order) is None:
         return Record(outage)
@@ -164,7 +164,7 @@ def _record(stored: _StoredRecord, moment: Moment) -> Record:
     return Record(outage, Override(order.id, order.action, *texts, *times))
 
 
-def _outage(stored: _StoredOutage, moment: Moment) -> SharedOutage:
+def _outage(stored: _StoredOutage, moment: ClockOffset) -> SharedOutage:
     return SharedOutage(
         id=stored.id,
         reason=printable(stored.reason),

@@ -12,7 +12,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tripwatch.fleet.records import FORMAT, Moment, Record, read_record
+from tripwatch.fleet.records import FORMAT, ClockOffset, Record, read_record
 
 TIMEOUT = 2.0
 
@@ -64,7 +64,7 @@ class Server:
         revision, now, is_forgotten, *rest = answer
         if not rest:
             return Reply(revision, bool(is_forgotten), None)
-        moment, records = Moment(now, time.monotonic()), {}
+        moment, records = ClockOffset(now, time.monotonic()), {}
         for name, text in zip(rest[0][::2], rest[0][1::2], strict=True):
             with suppress(ValueError):
                 records[as_text(name)] = read_record(text, moment)

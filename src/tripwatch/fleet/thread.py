@@ -16,12 +16,12 @@ from tripwatch.control.agent import is_worker
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.health import Health
 from tripwatch.fleet.heartbeat import HeartbeatDiff
-from tripwatch.fleet.link import Link
+from tripwatch.fleet.link import CircuitSync
 from tripwatch.fleet.quorum import Quorum
 from tripwatch.fleet.records import Report, Update
 from tripwatch.fleet.server import Reply, Server
 from tripwatch.fleet.subscriber import Subscriber
-from tripwatch.fleet.view import View
+from tripwatch.fleet.view import RecordCache
 
 HEARTBEAT = 1.0
 HEARTBEAT_GAP = 0.1
@@ -31,15 +31,15 @@ CATCH_UP = 0.1
 VOTE_DELAY = 3.0
 """After Redis is back, votes wait this long for the healthy hosts to be counted again."""
 
-Members = list[tuple[Link, SharedCircuit]]
+Members = list[tuple[CircuitSync, SharedCircuit]]
 
 
 class StoreThread:
     def __init__(self, server: Server, host: str, quorum: Quorum) -> None:
         self._server, self._host, self._quorum = server, host, quorum
         # A plain dict, because a copy of it is atomic while other threads make breakers.
-        self._links: dict[Callable[[], SharedCircuit | None], Link] = {}
-        self._view = View(host)
+        self._links: dict[Callable[[], SharedCircuit | None], CircuitSync] = {}
+        self._view = RecordCache(host)
         self.is_stopped = False
         self.start()
 
@@ -61,8 +61,8 @@ class StoreThread:
 
     # These run on other threads, perhaps inside the garbage collector, so they take no lock.
 
-    def attach(self, circuit: SharedCircuit) -> Link:
-        link = Link(circuit.name)
+    def attach(self, circuit: SharedCircuit) -> CircuitSync:
+        link = CircuitSync(circuit.name)
         link.follow(circuit, self._view[circuit.name], self.process_id)
         self._links[circuit.weak()] = link
         if not self._wants_heartbeat:
@@ -70,7 +70,7 @@ class StoreThread:
             self.mark_dirty(link)
         return link
 
-    def mark_dirty(self, link: Link) -> None:
+    def mark_dirty(self, link: CircuitSync) -> None:
         link.is_dirty = True
         if self._inbox.empty():
             self._inbox.put(None)
@@ -122,7 +122,7 @@ class StoreThread:
         is_early = (self._wants_heartbeat or self._view.is_stale) and self.health.is_connected
         return self._last_heartbeat + HEARTBEAT_GAP if is_early else self._next_heartbeat
 
-    def _follow(self) -> list[tuple[Link, Report]]:
+    def _follow(self) -> list[tuple[CircuitSync, Report]]:
         now, reports = time.monotonic(), []
         for reference, link in self._links.copy().items():
             if not (link.is_dirty or link.unsent or link.check_at <= now):
@@ -154,7 +154,7 @@ class StoreThread:
                 if link.name in names:
                     link.is_dirty = True
 
-    def _exchange(self, reports: list[tuple[Link, Report]]) -> None:
+    def _exchange(self, reports: list[tuple[CircuitSync, Report]]) -> None:
         self._wants_heartbeat = False
         members = self._members()
         try:

@@ -7,7 +7,7 @@ from tripwatch.fleet.records import Record, Report, Update, write_override
 UNKNOWN = -1
 
 
-class View:
+class RecordCache:
     """Written by the store's thread. Any thread may read a record."""
 
     def __init__(self, host: str) -> None:

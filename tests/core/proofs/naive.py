@@ -137,7 +137,7 @@ class NaiveBreaker:
         for call in self.active:
             if call.first_item is None and self.is_slow(call):
                 self.count_against(call)
-        for call in self.streams_on_trial():
+        for call in self.probing_streams():
             if self.clock() - call.started >= self.trial:
                 self.pass_probe(call)
         if self.until is None or self.clock() < self.until:
@@ -174,7 +174,7 @@ class NaiveBreaker:
     def is_probe(self, call):
         return call is not None and self.state == "half_open" and call.spell == self.spell
 
-    def streams_on_trial(self):
+    def probing_streams(self):
         streams = [call for call in self.active if call.on_trial and self.is_probe(call)]
         return sorted(streams, key=lambda call: call.first_item)
 
@@ -185,7 +185,7 @@ class NaiveBreaker:
             call.has_place &= (
                 call.spell == self.spell and now - call.started < options.probe_timeout
             )
-        holding = sum(call.has_place for call in unanswered) + len(self.streams_on_trial())
+        holding = sum(call.has_place for call in unanswered) + len(self.probing_streams())
         if self.passed + holding >= options.probes:
             return False
         if len(unanswered) < 2 * options.probes:

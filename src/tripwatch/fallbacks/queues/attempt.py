@@ -40,7 +40,7 @@ class ReplayAttempt(Attempt):
             self.error, self.error_type = error, error_type_of(error)
             self.is_own_fault = (
                 not isinstance(error, Exception)
-                or self.is_excused(error)
+                or self.is_ignored_or_healthy(error)
                 or self.is_healthy_no(error)
             )
 

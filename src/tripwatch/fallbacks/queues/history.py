@@ -15,7 +15,7 @@ MAX_DOUBLINGS = 6
 LONGEST_RETRY_AFTER = 600.0
 
 
-class History:
+class FailureHistory:
     """What replay has lately seen of one function and its breaker. It is kept in memory only."""
 
     def __init__(self, function: GuardedFunction, retry_wait: float, now: float) -> None:
@@ -49,7 +49,7 @@ class History:
         self.paused_until = now + min(retry_after, LONGEST_RETRY_AFTER)
         self._successes, self._checked_at = self._count_successes(), now
 
-    def fails_alone(self, call: DeferredCall) -> bool:
+    def is_bad_call(self, call: DeferredCall) -> bool:
         """Whether a call that has just failed again did so while other calls work.
 
         That needs a success between this call's two failures, which one outage cannot give. A rate

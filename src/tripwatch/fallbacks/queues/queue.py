@@ -14,7 +14,7 @@ from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.handler import finish
 from tripwatch.fallbacks.queues.executor import Executor
-from tripwatch.fallbacks.queues.history import History
+from tripwatch.fallbacks.queues.history import FailureHistory
 from tripwatch.fallbacks.queues.options import QueueSettings
 from tripwatch.fallbacks.queues.rate_limiter import DEFAULT_RATE, RateLimiter
 from tripwatch.fallbacks.queues.record import DeferredCall
@@ -50,7 +50,7 @@ class Queue:
         weakref.finalize(self, self._executor.stop).atexit = False
 
     def _register(self, name: str, function: GuardedFunction) -> None:
-        history = History(function, self._options.retry_wait, self._options.clock())
+        history = FailureHistory(function, self._options.retry_wait, self._options.clock())
         if self._replayer.histories.setdefault(name, history).function.fn != function.fn:
             raise ValueError(
                 f"queue {self.name!r} already has another function called {name!r}; give each "

@@ -18,7 +18,12 @@ from tripwatch.fallbacks import names
 from tripwatch.fallbacks.names import SET_ASIDE, WAITING
 from tripwatch.fallbacks.queues.attempt import ReplayAttempt
 from tripwatch.fallbacks.queues.executor import Executor
-from tripwatch.fallbacks.queues.history import LONGEST_STREAK, SHORT_STREAK, TRIES_IN_PLACE, History
+from tripwatch.fallbacks.queues.history import (
+    LONGEST_STREAK,
+    SHORT_STREAK,
+    TRIES_IN_PLACE,
+    FailureHistory,
+)
 from tripwatch.fallbacks.queues.options import QueueSettings
 from tripwatch.fallbacks.queues.rate_limiter import RateLimiter
 from tripwatch.fallbacks.queues.record import DeferredCall, trace_links
@@ -44,7 +49,7 @@ class Replayer:
 
     def __init__(self, executor: Executor, options: QueueSettings) -> None:
         self.executor, self.options = executor, options
-        self.histories: dict[str, History] = {}
+        self.histories: dict[str, FailureHistory] = {}
         self.finished: deque[str] = deque(maxlen=1000)
         """The ids of the latest calls to succeed. One whose removal failed must not run again."""
         self._unknown_functions: set[str] = set()
@@ -155,7 +160,7 @@ class _Replay:
         if await self._io(partial(self._cursor.move, SET_ASIDE, call)):
             self._report(call, SET_ASIDE, self._fields(call))
 
-    async def _replay(self, call: DeferredCall, history: History) -> None:
+    async def _replay(self, call: DeferredCall, history: FailureHistory) -> None:
         attempt, fields = ReplayAttempt(history.function, call), self._fields(call)
         with history.function.emitter().span(names.REPLAY_EVENT, fields, trace_links(call)):
             try:
@@ -179,7 +184,7 @@ class _Replay:
             attempt.raise_if_signalled()
 
     async def _store_failure(
-        self, call: DeferredCall, history: History, attempt: ReplayAttempt
+        self, call: DeferredCall, history: FailureHistory, attempt: ReplayAttempt
     ) -> tuple[DeferredCall, str]:
         """The call as it is now stored, and its outcome."""
         now = self._options.clock()
@@ -195,7 +200,7 @@ class _Replay:
         return call, outcome
 
     def _judge_failure(
-        self, call: DeferredCall, history: History, attempt: ReplayAttempt, now: float
+        self, call: DeferredCall, history: FailureHistory, attempt: ReplayAttempt, now: float
     ) -> tuple[int, float]:
         """How many failures now count against the call, and how long it must wait."""
         failures, error = call.failures, attempt.error
@@ -203,17 +208,17 @@ class _Replay:
             return failures + 1, history.backoff(failures + 1)
         retry_after = known.retry_after if error is not None and (known := recognise(error)) else 0
         is_closed = history.function.is_closed()
-        fails_alone = is_closed and not retry_after and history.fails_alone(call)
+        is_bad_call = is_closed and not retry_after and history.is_bad_call(call)
         met_open_circuit = error is not None and is_rejection(error)
         history.failed(now, retry_after)
         self._failed_functions.add(call.function)
-        if met_open_circuit and fails_alone:
+        if met_open_circuit and is_bad_call:
             # Something that only this call needs is down, so it makes way without being blamed.
             return failures, history.backoff(failures + 1)
         limit = SHORT_STREAK if call.function in self._recovered_functions else LONGEST_STREAK
         if met_open_circuit or not is_closed or history.streak >= limit:
             self._blocked.add(call.function)
-        if fails_alone:  # Its first failure counts too, now that it is known to be no outage.
+        if is_bad_call:  # Its first failure counts too, now that it is known to be no outage.
             failures = max(failures + 1, 2)
         return failures, history.backoff(failures)
 
