@@ -163,6 +163,8 @@ class Agent:
         handler = self.handlers.get(sockets.read_question(connection))
         try:
             reply = handler(connection) if handler else {}
+        except ConnectionError:
+            return  # The asker stopped waiting, which says nothing about this process.
         except Exception as error:
             self._warn(error)
             reply = {"error": type(error).__name__}
