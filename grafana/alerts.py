@@ -35,10 +35,13 @@ def _mostly(condition: Condition, scope: q.Scope = _every) -> str:
     """The live breakers that were in this condition for most of the last 5 minutes.
 
     It is the median and not the latest sample, so that a brief close does not reset an alert.
+    A new process counts only after 2 minutes, or its first sample alone would be the median.
     """
     series = scope(q.CONDITION)
     median = f"quantile_over_time(0.5, {series}[5m])"
-    return f"{median} == {condition} and present_over_time({series}[{LATELY}])"
+    reporting = f"present_over_time({series}[{LATELY}])"
+    not_new = f"present_over_time({series}[{LATELY}] offset 2m)"
+    return f"{median} == {condition} and {reporting} and {not_new}"
 
 
 def _cause(condition: Condition, scope: q.Scope = _every) -> str:

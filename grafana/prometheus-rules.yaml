@@ -4,7 +4,8 @@ groups:
   rules:
   - alert: CircuitBreakerOpen
     expr: count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
-      == 8 and present_over_time(circuit_breaker_condition[190s]))
+      == 8 and present_over_time(circuit_breaker_condition[190s]) and present_over_time(circuit_breaker_condition[190s]
+      offset 2m))
     for: 4m
     labels:
       severity: critical
@@ -13,15 +14,17 @@ groups:
         `bottomk by (job, circuit_breaker_name) (1, max_over_time(circuit_breaker_incident_start_seconds{job=%[1]q,
         circuit_breaker_name=%[2]q}[5m]) > 0 and on (job, instance, worker_slot, circuit_breaker_name)
         (quantile_over_time(0.5, circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[5m])
-        == 8 and present_over_time(circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[190s])))`
-        $labels.job $labels.circuit_breaker_name | query }}: {{ .Labels.circuit_breaker_cause }}{{ end
-        }}.'
+        == 8 and present_over_time(circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[190s])
+        and present_over_time(circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[190s] offset
+        2m)))` $labels.job $labels.circuit_breaker_name | query }}: {{ .Labels.circuit_breaker_cause }}{{
+        end }}.'
       description: In at least one process it has been open or probing for most of the last 5 minutes,
         and the dependency has not recovered.
       runbook_url: docs/runbook.md#circuitbreakeropen
   - alert: CircuitBreakerThrottling
     expr: count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
-      == 6 and present_over_time(circuit_breaker_condition[190s]))
+      == 6 and present_over_time(circuit_breaker_condition[190s]) and present_over_time(circuit_breaker_condition[190s]
+      offset 2m))
     for: 10m
     labels:
       severity: warning
@@ -30,9 +33,10 @@ groups:
         range printf `bottomk by (job, circuit_breaker_name) (1, max_over_time(circuit_breaker_incident_start_seconds{job=%[1]q,
         circuit_breaker_name=%[2]q}[5m]) > 0 and on (job, instance, worker_slot, circuit_breaker_name)
         (quantile_over_time(0.5, circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[5m])
-        == 6 and present_over_time(circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[190s])))`
-        $labels.job $labels.circuit_breaker_name | query }}: {{ .Labels.circuit_breaker_cause }}{{ end
-        }}.'
+        == 6 and present_over_time(circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[190s])
+        and present_over_time(circuit_breaker_condition{job=%[1]q, circuit_breaker_name=%[2]q}[190s] offset
+        2m)))` $labels.job $labels.circuit_breaker_name | query }}: {{ .Labels.circuit_breaker_cause }}{{
+        end }}.'
       description: For over 10 minutes its dependency has served only part of the calls, and at least
         one process has been rejecting the rest.
       runbook_url: docs/runbook.md#circuitbreakerthrottling

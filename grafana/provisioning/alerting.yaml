@@ -29,7 +29,8 @@ groups:
       model:
         refId: A
         expr: count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
-          == 8 and present_over_time(circuit_breaker_condition[190s]))
+          == 8 and present_over_time(circuit_breaker_condition[190s]) and present_over_time(circuit_breaker_condition[190s]
+          offset 2m))
         instant: true
     - refId: B
       datasourceUid: __expr__
@@ -51,9 +52,10 @@ groups:
         refId: C
         expr: bottomk by (job, circuit_breaker_name) (1, max_over_time(circuit_breaker_incident_start_seconds[5m])
           > 0 and on (job, instance, worker_slot, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
-          == 8 and present_over_time(circuit_breaker_condition[190s]))) or on (job, circuit_breaker_name)
-          count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
-          == 8 and present_over_time(circuit_breaker_condition[190s]))
+          == 8 and present_over_time(circuit_breaker_condition[190s]) and present_over_time(circuit_breaker_condition[190s]
+          offset 2m))) or on (job, circuit_breaker_name) count by (job, circuit_breaker_name) (quantile_over_time(0.5,
+          circuit_breaker_condition[5m]) == 8 and present_over_time(circuit_breaker_condition[190s]) and
+          present_over_time(circuit_breaker_condition[190s] offset 2m))
         instant: true
   - uid: CircuitBreakerThrottling
     title: CircuitBreakerThrottling
@@ -78,7 +80,8 @@ groups:
       model:
         refId: A
         expr: count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
-          == 6 and present_over_time(circuit_breaker_condition[190s]))
+          == 6 and present_over_time(circuit_breaker_condition[190s]) and present_over_time(circuit_breaker_condition[190s]
+          offset 2m))
         instant: true
     - refId: B
       datasourceUid: __expr__
@@ -100,9 +103,10 @@ groups:
         refId: C
         expr: bottomk by (job, circuit_breaker_name) (1, max_over_time(circuit_breaker_incident_start_seconds[5m])
           > 0 and on (job, instance, worker_slot, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
-          == 6 and present_over_time(circuit_breaker_condition[190s]))) or on (job, circuit_breaker_name)
-          count by (job, circuit_breaker_name) (quantile_over_time(0.5, circuit_breaker_condition[5m])
-          == 6 and present_over_time(circuit_breaker_condition[190s]))
+          == 6 and present_over_time(circuit_breaker_condition[190s]) and present_over_time(circuit_breaker_condition[190s]
+          offset 2m))) or on (job, circuit_breaker_name) count by (job, circuit_breaker_name) (quantile_over_time(0.5,
+          circuit_breaker_condition[5m]) == 6 and present_over_time(circuit_breaker_condition[190s]) and
+          present_over_time(circuit_breaker_condition[190s] offset 2m))
         instant: true
   - uid: CircuitBreakerFlapping
     title: CircuitBreakerFlapping

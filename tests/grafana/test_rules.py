@@ -138,6 +138,23 @@ def test_open_is_quiet_for_a_process_that_trips_and_exits(check):
     check(OPEN, outage(5, 25), last_sample=7 * 60)
 
 
+def test_open_is_quiet_for_a_short_job_that_is_open_all_its_life(check):
+    check(OPEN, outage(0, 12), first_sample=60, last_sample=3 * 60, minutes=12)
+
+
+def test_open_is_quiet_for_a_process_that_starts_in_a_short_outage(check):
+    check(OPEN, outage(0, 3.5), first_sample=60, minutes=12)
+
+
+def test_open_is_not_reset_when_the_only_instance_is_replaced(tmp_path, interval):
+    simulation = Simulation(minutes=20, interval=interval)
+    for instance, life in {"old": {"start": 60, "end": 600}, "new": {"start": 660}}.items():
+        process = Process(simulation, "shop", instance, durations=False, **life)
+        process.breaker("payments", rate=1, dependency=scenarios.down(0))
+    series = promtool_series(simulation.run())
+    promtool_test(tmp_path, series, interval, fires(OPEN, (8, 20), []))
+
+
 def test_open_does_not_add_up_the_short_outages_of_one_instances_workers(check):
     def two_minutes_in_six(start):
         return lambda second, breaker: call(breaker, ok=(second - start) % 360 >= 100, times=2)
