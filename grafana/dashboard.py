@@ -24,7 +24,6 @@ _WORST = f"The worst {TOP} circuits."
 
 _CIRCUIT = Column("Circuit", field=q.NAME)
 _JOB = Column("Job", field="job", width=130)
-_CAUSE = Column("Cause", field=q.CAUSE)
 _TIME_OF_DAY = "dateTimeAsLocalNoDateIfToday"
 
 
@@ -101,12 +100,12 @@ def _overview() -> list[Any]:
             Column("Condition", queries.CIRCUIT_CONDITION, unit="none", width=190),
             _CIRCUIT,
             _JOB,
-            _CAUSE,
-            Column("Since", queries.CIRCUIT_SINCE, unit=_TIME_OF_DAY, width=170),
-            Column("For", queries.CIRCUIT_DURATION, unit="s", decimals=1, width=100),
+            Column("Cause", field=q.CAUSE, width=210),
+            Column("Since", queries.CIRCUIT_SINCE, unit=_TIME_OF_DAY, width=100, wrap=True),
+            Column("For", queries.CIRCUIT_DURATION, unit="s", decimals=1, width=90),
             Column("Processes", queries.CIRCUIT_PROCESSES_AT_WORST, unit="none", width=95),
             Column("Out of", queries.CIRCUIT_PROCESSES, unit="none", width=70),
-            Column("First on", field="instance"),
+            Column("First on", field="instance", wrap=True),
             Column("Rejected", queries.CIRCUIT_REJECTED, unit="reqps", width=105),
             Column("Share", queries.CIRCUIT_REJECTED_SHARE, unit="percentunit", width=75),
         ],
@@ -120,7 +119,7 @@ def _overview() -> list[Any]:
             Column("Condition", queries.PROCESS_CONDITION, unit="none", width=190),
             _CIRCUIT,
             _JOB,
-            _CAUSE,
+            Column("Cause", field=q.CAUSE),
             Column("Since", queries.PROCESS_SINCE, unit=_TIME_OF_DAY, width=170),
             Column("Instance", field="instance"),
             Column("Worker", field=q.WORKER, width=90),

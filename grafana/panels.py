@@ -53,6 +53,7 @@ class Column:
     """As anything else, a circuit named 007 would show as 7."""
     width: int | None = None
     decimals: int | None = None
+    wrap: bool | None = None
 
 
 def query(expr: str, legend: str = CIRCUIT_LEGEND) -> prometheus.Dataquery:
@@ -237,6 +238,7 @@ def condition_table(title: str, description: str, columns: list[Column], then_by
             "unit": column.unit,
             "decimals": column.decimals,
             "custom.width": column.width,
+            "custom.wrapText": column.wrap,
             # Otherwise an empty cell would show the message that is meant for an empty table.
             "noValue": "-",
         }

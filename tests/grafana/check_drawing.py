@@ -224,6 +224,20 @@ def test_odd_names_show_as_they_are_and_their_links_work(view):
         assert narrowed.rows("Condition", "Circuit") == [("Open", name)]
 
 
+def test_long_names_are_not_cut_off(view):
+    screen = view(scenarios.long_names())()
+
+    assert screen.rows("Cause", "First on") == 2 * [
+        ("ServiceUnavailableException", "checkout-service-7d9f8b6c5d-x2x4k-17")
+    ]
+
+
+def test_the_date_of_an_outage_that_began_yesterday_is_not_cut_off(view):
+    screen = view(scenarios.since_yesterday())()
+
+    assert "2026" in screen.row("db")["Since"]
+
+
 def test_a_replaced_instance_is_no_longer_open(view):
     screen = view(scenarios.restarted())(at=300 + 200)
 

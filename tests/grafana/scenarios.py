@@ -14,6 +14,10 @@ class QuotaExceeded(Exception):
     pass
 
 
+class ServiceUnavailableException(Exception):
+    pass
+
+
 def simulation(minutes, interval=15):
     return Simulation(minutes=minutes, interval=interval, epoch=EPOCH)
 
@@ -114,6 +118,21 @@ def odd_names():
     shop = Process(world, "shop/web", "10.0.0.7:9464")
     for name in ODD_NAMES:
         shop.breaker(name, rate=2, dependency=down(100))
+    return world.run()
+
+
+def long_names():
+    """Names as long as those of real hosts, errors and Kubernetes pods."""
+    world = simulation(5)
+    pod = Process(world, "checkout-service", "checkout-service-7d9f8b6c5d-x2x4k-17")
+    for name in ("sqs.eu-central-1.amazonaws.com", "payments.svc.cluster.local:8443"):
+        pod.breaker(name, rate=2, dependency=down(100, error=ServiceUnavailableException))
+    return world.run()
+
+
+def since_yesterday():
+    world = Simulation(minutes=15, interval=60, epoch=EPOCH - 3 * 3600 - 600)
+    Process(world, "shop", "shop-1").breaker("db", rate=2, dependency=down(100))
     return world.run()
 
 

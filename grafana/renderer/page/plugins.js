@@ -59,6 +59,7 @@ const TABLE_DEFAULTS = {
   cellOptions: { type: "auto" },
   width: undefined,
   minWidth: undefined,
+  wrapText: false,
 };
 const GRAPH_DEFAULTS = {
   drawStyle: "line",
