@@ -301,3 +301,11 @@ def test_calls_in_flight_are_no_successes_once_good_calls_have_had_time(
     verdict = calls.counter.failed(calls.now, Failure(last, last, 0, False, 0, success_duration))
     evidence = verdict.evidence if calls_seen == 16 else verdict
     assert evidence == share_failed(8 + len(others), calls_seen)
+
+
+def test_an_alarm_is_timed_from_the_first_call_after_it_that_fails():
+    calls = Calls()
+    calls.play("FFFF")
+    assert calls.counter.alarm_at == 100
+    calls.play("..F.F")
+    assert calls.counter.alarm_at == 102

@@ -12,7 +12,7 @@ from weakref import ref
 from opentelemetry.metrics import Meter, Observation
 
 from tripwatch._fork import ForkSafeLock
-from tripwatch.core.states import IGNORED, Outcome
+from tripwatch.core.states import IGNORED, SUCCESS, Outcome
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.limiter import Identity, Labels, SeriesLimiter
@@ -137,7 +137,10 @@ class Durations:
         ).record
 
     def choose(self, who: Identity, outcome: Outcome, error_type: str | None) -> Fields:
-        """The attributes to record with. They are kept in `who.cache`, so look there first."""
+        """The attributes to record with. Those of a success are also at `who.cache[self]`."""
+        key = self if outcome is SUCCESS else (self, outcome, error_type)
+        if fields := who.cache.get(key):
+            return fields
         labels: Labels = ((names.OUTCOME, outcome.value),)
         if error_type is not None and outcome is not IGNORED:
             labels += ((names.ERROR_TYPE, error_type),)
@@ -145,5 +148,5 @@ class Durations:
             fields = self._limiter.series[self._limiter.choose(who, labels) or ()]
             if len(who.cache) >= MAX_CACHED_LABELS:
                 who.cache.clear()
-            who.cache[self, outcome, error_type] = fields
+            who.cache[key] = fields
         return fields

@@ -99,7 +99,7 @@ class CallReporter:
         if outcome is not REJECTED and self._config.durations:
             try:
                 for histogram in emitter.meters.histograms:
-                    labels = emitter.identity.cache.get((histogram, outcome, error_type))
+                    labels = emitter.identity.cache.get(histogram) if outcome is SUCCESS else None
                     labels = labels or histogram.choose(emitter.identity, outcome, error_type)
                     histogram.record(duration, labels, call.context)
             except Exception as fault:
