@@ -1,5 +1,6 @@
 """CPU time for one call through tripwatch, as a ratio to a peer doing the same job."""
 
+import itertools
 import logging
 import time
 from contextlib import suppress
@@ -85,6 +86,14 @@ def rows():
         repeat(CircuitBreaker("defaults")(work)),
         {"interlock-cb": repeat(interlock.CircuitBreaker(name="peer")(work))},
         (0.4, 0.2),
+    )
+    # A call that begins long after the last success is watched for a hang, which costs more.
+    slow_clock = itertools.count(0.0, 0.05).__next__
+    yield (
+        "the same, at a few calls a second",
+        repeat(CircuitBreaker("sparse", clock=slow_clock)(work)),
+        {"interlock-cb": repeat(interlock.CircuitBreaker(name="peer")(work))},
+        ("", ""),
     )
     yield (
         "slow_after, no SDK",

@@ -98,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1, help="how many cores to use")
     jobs = parser.parse_args().jobs
-    print("Testing every mutant of the core. This takes a minute or two.", flush=True)
+    print("Testing every mutant of the core. This takes a few minutes.", flush=True)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(jobs) as pool:
         fates = run_mutants(Path(folder), jobs)
         missed = [mutant for mutant, fate in fates.items() if fate not in CAUGHT]
