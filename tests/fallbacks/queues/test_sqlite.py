@@ -276,7 +276,7 @@ def test_no_process_can_commit_during_a_checkpoint(address, make_mailer, queue, 
 
     def on_statement(statement):
         if "wal_checkpoint" in statement:
-            with closing(sqlite3.connect(address, 0, isolation_level=None)) as other:
+            with closing(sqlite3.connect(address, timeout=0, isolation_level=None)) as other:
                 try:
                     could_write.append(bool(other.execute("BEGIN IMMEDIATE")))
                 except sqlite3.OperationalError:

@@ -172,7 +172,7 @@ class SQLiteFile:
 
 
 def _open(path: Path, timeout: float) -> sqlite3.Connection:
-    return sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
+    return sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
 
 
 def _is_busy(error: sqlite3.Error) -> bool:
