@@ -1,11 +1,9 @@
-import gc
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
-from tests.support import fail
+from tests.support import fail, run_python
 from tripwatch import BreakerGroup, ConsecutiveFailures, RejectedError
 
 
@@ -66,20 +64,21 @@ def test_ever_changing_keys_leave_room_for_other_breakers(make_group, make_break
     assert "otel.metric.overflow" not in repr(signals.metrics)
 
 
-def test_ever_changing_keys_do_not_grow_memory(make_group):
-    group = make_group(max_size=16)
+def test_ever_changing_keys_do_not_grow_memory():
+    # Dropped breakers are forgotten in batches, whose size grows with other tests' leftovers.
+    run_python("""
+        import gc, tracemalloc, tripwatch
+        group = tripwatch.BreakerGroup("hosts", max_size=16)
 
-    def churn(keys):
-        for key in keys:
-            group[key].call(int)
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        def churn(keys):
+            for key in keys:
+                group[key].call(int)
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
 
-    tracemalloc.start()
-    try:
+        tracemalloc.start()
         assert -churn(range(500)) + churn(range(500, 3_500)) < 50_000
-    finally:
-        tracemalloc.stop()
+    """)
 
 
 def test_departed_hosts_do_not_crowd_out_live_ones(make_group, clock):
