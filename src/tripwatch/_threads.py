@@ -46,9 +46,14 @@ def cpu_time_of(native_id: int) -> float:
 
 
 def _prepare_gevent() -> None:
-    """gevent does this after the fork hooks, and then loses the name lookups that they began."""
+    """Get gevent ready for threads that start before it patches a forked worker."""
     if "gevent.monkey" in sys.modules:
-        sys.modules["gevent"].reinit()
+        gevent = sys.modules["gevent"]
+        # gevent does this after the fork hooks, and then loses the name lookups that they began.
+        gevent.reinit()
+        # Each thread makes a hub, which imports what these name. Once the import lock is patched,
+        # waiting for it needs a hub, so two threads that import at once would deadlock.
+        _ = gevent.config.loop, gevent.config.format_context
 
 
 on_fork(_prepare_gevent)

@@ -55,3 +55,18 @@ def test_an_object_that_fails_after_a_fork_leaves_no_other_unreset():
     """)
     assert done.stdout == ".."
     assert "KeyError: 'faulty'" in done.stderr
+
+
+def test_a_thread_that_meets_gevent_after_a_fork_has_nothing_to_import():
+    # Two threads that imported at that moment would wait for each other for ever.
+    run_python("""
+        import os, sys, threading
+        import gevent.monkey
+        import tripwatch._threads
+        if os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        before = set(sys.modules)
+        thread = threading.Thread(target=gevent.get_hub)
+        thread.start(), thread.join()
+        assert set(sys.modules) == before, set(sys.modules) - before
+    """)
