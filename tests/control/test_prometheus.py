@@ -191,7 +191,7 @@ def test_a_slot_in_use_is_never_old_enough_to_be_cleaned_away(start, shop, port,
 
 def test_a_slot_keeps_what_its_worker_stops_reporting_up_to_a_limit(tmp_path, monkeypatch):
     def save(*names):
-        slot = slots.Slot(tmp_path)
+        slot = slots.Slot(tmp_path, tmp_path / "2-new.sock")
         for name in names:
             page = f'# HELP n_total N\n# TYPE n_total counter\nn_total{{name="{name}"}} 1.0\n'
             slot.save(page, tmp_path / "1-a.sock", is_worker=True)
@@ -201,6 +201,16 @@ def test_a_slot_keeps_what_its_worker_stops_reporting_up_to_a_limit(tmp_path, mo
     monkeypatch.setattr(slots, "MOST_INHERITED", 2)
     assert save("a", "b", "c", "a") == [("b", "1"), ("c", "1"), ("a", "1")]
     assert save("c", "d") == [("a", "1"), ("c", "2"), ("d", "1")]
+
+
+def test_a_worker_whose_lock_was_deleted_does_not_inherit_its_own_calls(tmp_path):
+    process = tmp_path / "1-own.sock"
+    for _ in range(2):
+        slot = slots.Slot(tmp_path, process)
+        slot.save("# HELP calls Calls\n# TYPE calls counter\ncalls 2.0\n", process, True)
+        slot.close()
+        (tmp_path / "0.lock").unlink()
+    assert 'calls{worker_slot="0"} 2.0\n' in slots.render(tmp_path, {process: True})
 
 
 def test_a_worker_that_starts_while_the_only_other_is_stopped_joins_later(start, shop, port):

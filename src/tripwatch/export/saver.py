@@ -65,7 +65,7 @@ class Saver:
             self._thread_id = threading.get_native_id()
             self._deadline, began = time.monotonic() + LONGEST_SAVE, time.thread_time()
             if self._slot is None or not self._slot.touch():
-                self._slot = Slot(self._find_folder())
+                self._slot = Slot(self._find_folder(), self._agent.own_socket())
             self._saved_calls = count_calls()
             exposition = generate_latest().decode()
             self._slot.save(exposition, self._agent.own_socket(), self._agent.family.is_worker())

@@ -43,7 +43,7 @@ class SlotFile(TypedDict):
 class Slot:
     """The lowest free slot. It is this process's until the process ends."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, process: Path) -> None:
         import fcntl  # Windows has none.
 
         folder.mkdir(exist_ok=True)
@@ -55,7 +55,9 @@ class Slot:
                 break
             except (BlockingIOError, PermissionError):
                 self._lock.close()
-        self._last = _cumulative(_load(self._path)["families"])
+        saved = _load(self._path)
+        # A process whose lock file was deleted comes back here, and must not inherit its own calls.
+        self._last = {} if saved["process"] == process.name else _cumulative(saved["families"])
         for family in self._last.values():
             family["samples"] = dict(list(family["samples"].items())[-MOST_INHERITED:])
         self._inherited = {name: family["samples"] for name, family in self._last.items()}
