@@ -5,7 +5,7 @@ from typing import Any
 
 from grafana import promql as q
 from grafana.promql import BREAKER, CIRCUIT, LATELY
-from tripwatch.breaker.readings import Condition
+from tripwatch.breaker.metrics import Condition
 
 GROUP = "tripwatch"
 _every = q.Scope()

@@ -21,7 +21,7 @@ from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 from grafana_foundation_sdk.models.tempo import SearchTableType
 
-from tripwatch.breaker.readings import Condition
+from tripwatch.breaker.metrics import Condition
 
 METRICS = kinds.DataSourceRef("prometheus", "${datasource}")
 LOGS = kinds.DataSourceRef("loki", "${logs}")

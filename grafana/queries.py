@@ -2,7 +2,7 @@
 
 from grafana import promql as q
 from grafana.promql import BREAKER, CIRCUIT, LATELY
-from tripwatch.breaker.readings import Condition
+from tripwatch.breaker.metrics import Condition
 
 TOP = 10
 _process = q.Scope(('job=~"$job"', 'instance=~"$instance"'))

@@ -17,7 +17,7 @@ from pytest import approx
 from tests.grafana import live
 from tests.grafana.board import ANNOTATION, DASHBOARD, PROMQL, RULES, TABLE, VARIABLES, fill
 from tests.support import eventually
-from tripwatch.breaker.readings import Condition
+from tripwatch.breaker.metrics import Condition
 
 SPAN = 140  # Seconds. The range and the rate window both hold the whole scenario.
 # rate() stretches a count past a series' first and last samples. The scenario is sampled until

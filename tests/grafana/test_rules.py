@@ -10,7 +10,7 @@ from tests.grafana.board import ANNOTATION, FOLDER, PROMQL, TABLE, column, fill
 from tests.grafana.replay import call, expect, expect_alert, promtool_series, promtool_test, record
 from tests.grafana.simulation import Process, Simulation
 from tripwatch import ConsecutiveFailures, RejectedError
-from tripwatch.breaker.readings import Condition
+from tripwatch.breaker.metrics import Condition
 
 OPEN = "CircuitBreakerOpen"
 THROTTLING = "CircuitBreakerThrottling"

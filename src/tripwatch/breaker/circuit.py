@@ -12,9 +12,9 @@ from tripwatch.breaker.call import admit
 from tripwatch.breaker.classify import ErrorFilter, is_failure_by_default
 from tripwatch.breaker.engine import Engine
 from tripwatch.breaker.functions import arun, decorate, run
+from tripwatch.breaker.metrics import INSTRUMENTS
 from tripwatch.breaker.permit import Guard, Permit
 from tripwatch.breaker.pickling import Picklable, live
-from tripwatch.breaker.readings import INSTRUMENTS
 from tripwatch.breaker.settings import (
     CHECKS,
     DEFAULT_TRIP,
@@ -210,7 +210,7 @@ class CircuitBreaker(Picklable):
         settings = {option: getattr(engine.settings, option) for option in CHECKS}
         return CircuitBreaker, {"name": self.name, **fixed}, settings
 
-    def _adopt(self, settings: Any) -> None:
+    def _apply_settings(self, settings: Any) -> None:
         self.reconfigure(**settings)
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from tripwatch.breaker.errors import RejectedError
 from tripwatch.breaker.libraries import Verdict as Verdict
-from tripwatch.breaker.libraries import cause_of, read
+from tripwatch.breaker.libraries import cause_of, classify
 from tripwatch.core import checks
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, Outcome
 from tripwatch.telemetry.fields import error_type_of
@@ -216,7 +216,7 @@ def _match(test: ErrorTest, chain: Chain) -> tuple[Outcome, Chain]:
     for depth, error in enumerate(chain):
         if test(error):
             return FAILURE, chain[depth:]
-        if (known := read(error)) and known.outcome is not FAILURE:
+        if (known := classify(error)) and known.outcome is not FAILURE:
             return known.outcome, chain[depth:]
     return SUCCESS, chain
 
@@ -224,7 +224,7 @@ def _match(test: ErrorTest, chain: Chain) -> tuple[Outcome, Chain]:
 def _read(chain: Chain) -> Verdict | None:
     """The verdict on the outermost error that the table knows."""
     for error in chain:
-        if known := read(error):
+        if known := classify(error):
             error_type = known.error_type or error_type_of(error)
             return Verdict(known.outcome, error_type, known.retry_after, known.callers_timeout)
     return None

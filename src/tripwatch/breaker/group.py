@@ -112,9 +112,9 @@ class BreakerGroup(Picklable):
         """Change options for all present and later members. If one is bad, nothing changes."""
         every = {**DEFAULTS, **self._options}
         check_settings(options, check_settings({option: every[option] for option in CHECKS}))
-        self._adopt((self._options | options, self._patterns), also=options)
+        self._apply_settings((self._options | options, self._patterns), also=options)
 
-    def _adopt(
+    def _apply_settings(
         self, settings: tuple[Mapping[str, Any], Patterns], also: Iterable[str] = ()
     ) -> None:
         options, patterns = settings
@@ -150,7 +150,7 @@ class BreakerGroup(Picklable):
         """A group whose keys keep changing must not use up the series of every instrument."""
         if len(self._named) < max(NAMED_MEMBERS, self.max_size):
             self._named.add(name)
-        return Priority.ORDINARY if name in self._named else Priority.SURPLUS
+        return Priority.ORDINARY if name in self._named else Priority.OVERFLOW
 
     def _evict(self) -> None:
         needs: dict[Hashable, int] = {}

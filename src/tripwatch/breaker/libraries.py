@@ -80,7 +80,7 @@ def _urllib3_timeout(error: Any) -> Verdict:
 
 def _requests(error: Any) -> Verdict | None:
     # It holds urllib3's error, which says more.
-    return read(error.args[0]) if error.args and isinstance(error.args[0], Exception) else None
+    return classify(error.args[0]) if error.args and isinstance(error.args[0], Exception) else None
 
 
 def _urllib3_retries(error: Any) -> Verdict | None:
@@ -170,7 +170,7 @@ def _sqlalchemy_statement(error: Any) -> Verdict | None:
     # Its subclasses wrap a driver's error. The class itself means that nothing was sent: a value
     # could not be converted, unless it was the connection that could not be made again.
     is_unsent = type(error).__name__ == "StatementError" and not isinstance(error.orig, OSError)
-    return (read(error.orig) or CLIENT_FAULT) if is_unsent else None
+    return (classify(error.orig) or CLIENT_FAULT) if is_unsent else None
 
 
 def _redis(error: Any) -> Verdict:
@@ -212,7 +212,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
         "MissingSchema InvalidSchema InvalidURL InvalidHeader": CLIENT_FAULT,
     },
     "urllib3": {
-        "MaxRetryError": lambda error: read(error.reason),
+        "MaxRetryError": lambda error: classify(error.reason),
         "ResponseError": _urllib3_retries,
         "TimeoutError": _urllib3_timeout,
         "EmptyPoolError ClosedPoolError LocationValueError UnrewindableBodyError": CLIENT_FAULT,
@@ -268,7 +268,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
 }
 
 
-def read(error: BaseException) -> Verdict | None:
+def classify(error: BaseException) -> Verdict | None:
     """What the table says of this error by itself, or None if it does not know the error."""
     kind: type = type(error)
     for entry in _entries(kind).judges:

@@ -73,7 +73,7 @@ class Outbox:
             self.last_incident and self.last_incident.outage is change.outage
         ):
             self.last_incident = change
-            self._emitter.identity.promote()
+            self._emitter.labels.promote()
         self._postpone(self._report, change, self._is_routine(transition))
 
     def _is_routine(self, transition: Transition) -> bool:

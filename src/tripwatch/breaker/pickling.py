@@ -46,10 +46,10 @@ class Picklable:
         reference.token = token
 
     def _pickle_state(self) -> tuple[type["Picklable"], dict[str, Any], Any]:
-        """Its class, the arguments that are fixed at construction, and what `_adopt` takes."""
+        """Its class, its fixed arguments, and what `_apply_settings` takes."""
         raise NotImplementedError
 
-    def _adopt(self, settings: Any) -> None:
+    def _apply_settings(self, settings: Any) -> None:
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,7 +67,7 @@ class Picklable:
         revision, settings = state
         with _restoring.value:
             if self._is_copy and revision > self._revision:
-                self._adopt(settings)
+                self._apply_settings(settings)
                 self._revision = revision
 
     def __copy__(self) -> Self:

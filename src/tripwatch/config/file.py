@@ -36,7 +36,7 @@ class ConfigError(ValueError):
     """A file cannot be used. The message names the file, the key and the fix."""
 
 
-class Group(NamedTuple):
+class GroupTable(NamedTuple):
     options: Options
     max_size: int
     members: dict[str, Options]
@@ -48,7 +48,7 @@ class ParsedFile(NamedTuple):
 
     defaults: Options
     breakers: dict[str, Options]
-    groups: dict[str, Group]
+    groups: dict[str, GroupTable]
 
 
 def read_bytes(path: Path) -> bytes:
@@ -79,7 +79,9 @@ def read(
             size = table.pop("max_size", DEFAULT_SIZE) if isinstance(table, dict) else DEFAULT_SIZE
             options = plan.defaults | _read_table(table)
             check_options(options)
-            plan.groups[check_group_name(name)] = Group(options, checks.count("max_size", size), {})
+            plan.groups[check_group_name(name)] = GroupTable(
+                options, checks.count("max_size", size), {}
+            )
     for name, table in breakers.items():
         with _located(path, heading(name)):
             _refuse_split_name(name, table)

@@ -13,7 +13,15 @@ from tripwatch.breaker.circuit import DEFAULTS, CircuitBreaker, Options, changes
 from tripwatch.breaker.group import DEFAULT_SIZE, BreakerGroup
 from tripwatch.breaker.patterns import Patterns
 from tripwatch.breaker.settings import check_settings
-from tripwatch.config.file import ConfigError, Group, ParsedFile, Path, heading, read, read_bytes
+from tripwatch.config.file import (
+    ConfigError,
+    GroupTable,
+    ParsedFile,
+    Path,
+    heading,
+    read,
+    read_bytes,
+)
 from tripwatch.core import checks
 from tripwatch.telemetry import names
 from tripwatch.telemetry.emitter import Emitter
@@ -58,7 +66,9 @@ class Loader:
         self._base, self._only = base, tuple(loaded)
         self._loaded = weakref.ref(loaded)
         self._targets: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary(loaded)
-        self._applied: dict[str, Any] = dict.fromkeys(loaded, Group(dict(base), DEFAULT_SIZE, {}))
+        self._applied: dict[str, Any] = dict.fromkeys(
+            loaded, GroupTable(dict(base), DEFAULT_SIZE, {})
+        )
         self._last_look: bytes | str | None = None
         self._handled: bytes | str | None = None
         self._emitter = Emitter(base.get("telemetry", DEFAULTS["telemetry"]), {})
@@ -95,15 +105,15 @@ class Loader:
         """Change everything or nothing, and say what changed."""
         # A table that was taken out leaves its breaker running, on the defaults.
         wanted: dict[str, Any] = {
-            name: Group(plan.defaults, DEFAULT_SIZE, {})
-            if isinstance(old, Group)
+            name: GroupTable(plan.defaults, DEFAULT_SIZE, {})
+            if isinstance(old, GroupTable)
             else plan.defaults
             for name, old in self._applied.items()
         }
         wanted |= plan.breakers | plan.groups
         targets = dict(self._targets)
         for name, target in targets.items():
-            if isinstance(wanted[name], Group) != isinstance(target, BreakerGroup):
+            if isinstance(wanted[name], GroupTable) != isinstance(target, BreakerGroup):
                 raise ConfigError(f"{name!r} cannot change between a breaker and a group; restart")
             if isinstance(target, CircuitBreaker):
                 check_settings(changes(self._applied[name], wanted[name]), target._engine.settings)
@@ -138,10 +148,10 @@ class Loader:
 
 
 def _make(name: str, wanted: Any) -> CircuitBreaker | BreakerGroup:
-    if not isinstance(wanted, Group):
+    if not isinstance(wanted, GroupTable):
         return CircuitBreaker(name, **wanted)
     group = BreakerGroup(name, wanted.max_size, **wanted.options)
-    group._adopt((wanted.options, Patterns(wanted.members)))
+    group._apply_settings((wanted.options, Patterns(wanted.members)))
     return group
 
 
@@ -153,7 +163,7 @@ def _update(target: CircuitBreaker | BreakerGroup, old: Any, new: Any) -> list[s
         return _describe(heading(target.name), differences)
     differences = changes(old.options, new.options)
     target.max_size = new.max_size
-    target._adopt((target._options | differences, Patterns(new.members)))
+    target._apply_settings((target._options | differences, Patterns(new.members)))
     if new.max_size != old.max_size:
         differences["max_size"] = new.max_size
     described = _describe(heading(target.name, "groups"), differences)

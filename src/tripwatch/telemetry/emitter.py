@@ -24,7 +24,7 @@ from tripwatch.telemetry import names, providers
 from tripwatch.telemetry.config import Fields, Telemetry
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.instruments import Instrument, Source
-from tripwatch.telemetry.limiter import Identity, Priority
+from tripwatch.telemetry.limiter import Priority, SeriesLabels
 from tripwatch.telemetry.metrics import meters_for
 from tripwatch.telemetry.providers import Logs, Traces, stdlib_logger, write
 
@@ -38,7 +38,7 @@ class Emitter:
     With no `config` only faults are logged. No method raises, since a fault is only logged.
     """
 
-    __slots__ = ("__weakref__", "_quiet_until", "config", "identity", "logs", "meters", "traces")
+    __slots__ = ("__weakref__", "_quiet_until", "config", "labels", "logs", "meters", "traces")
 
     def __init__(
         self,
@@ -58,14 +58,14 @@ class Emitter:
                 self.traces = providers.GLOBAL_TRACES if own is None else Traces(own)
             if config.logger is not None:
                 self.logs = Logs(config.logger)
-        self.identity = Identity(fields, group, priority)
+        self.labels = SeriesLabels(fields, group, priority)
 
     def observe(
         self, owner: object, instruments: tuple[Instrument, ...], totals: object = None
     ) -> None:
         """Have each collection read `owner` while it lives, and its `totals` to the end."""
         if self.config is not None:
-            self.meters.add(Source(owner, totals, self.identity, instruments))
+            self.meters.add(Source(owner, totals, self.labels, instruments))
 
     def start_span(
         self, event: str, fields: Fields, parent: Context | None, links: Sequence[Link] | None
@@ -73,7 +73,7 @@ class Emitter:
         try:
             if (tracer := self.traces.find()) is None:
                 return None
-            own = self.identity.fields
+            own = self.labels.fields
             name = f"{event} {own[names.NAME]}" if names.NAME in own else event
             return tracer.start_span(name, parent, attributes={**fields, **own}, links=links)
         except Exception as fault:
@@ -113,7 +113,7 @@ class Emitter:
         """Write a record with the ids of `span`, or else of the current span."""
         try:
             if self.config is not None and (logger := self.logs.logger_for(level)) is not None:
-                write(logger, level, event, {**self.identity.fields, **fields, **trace_ids(span)})
+                write(logger, level, event, {**self.labels.fields, **fields, **trace_ids(span)})
         except Exception as fault:
             self.fault("logging", fault)
 
@@ -124,7 +124,7 @@ class Emitter:
             return
         self._quiet_until[culprit] = now + FAULT_INTERVAL
         fields: dict[str, object] = {
-            **self.identity.fields,
+            **self.labels.fields,
             names.REASON: f"{culprit} raised",
             names.ERROR_TYPE: error_type_of(fault),
         }

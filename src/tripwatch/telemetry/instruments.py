@@ -15,7 +15,7 @@ from tripwatch._fork import ForkSafeLock
 from tripwatch.core.states import IGNORED, SUCCESS, Outcome
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.limiter import Identity, Labels, SeriesLimiter
+from tripwatch.telemetry.limiter import Labels, SeriesLabels, SeriesLimiter
 
 DURATION_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 MAX_CACHED_LABELS = 32
@@ -45,13 +45,17 @@ class Instrument:
 class Source:
     """Something that is observed. Its totals outlive it until they have been read."""
 
-    __slots__ = ("identity", "instruments", "owner", "totals")
+    __slots__ = ("instruments", "labels", "owner", "totals")
 
     def __init__(
-        self, owner: object, totals: object, identity: Identity, instruments: tuple[Instrument, ...]
+        self,
+        owner: object,
+        totals: object,
+        labels: SeriesLabels,
+        instruments: tuple[Instrument, ...],
     ) -> None:
         self.owner, self.totals = ref(owner), totals
-        self.identity, self.instruments = identity, instruments
+        self.labels, self.instruments = labels, instruments
 
 
 class Observed:
@@ -63,7 +67,7 @@ class Observed:
     def collect(self, sources: Callable[[], list[Source]]) -> list[Observation]:
         instrument, limiter = self.instrument, self.limiter
         points = [
-            (source.identity, labels, value)
+            (source.labels, labels, value)
             for source in sources()
             if (owner := source.owner()) is not None
             for labels, value in instrument.read(owner)
@@ -112,7 +116,7 @@ class ObservedCounter(Observed):
         for labels, value in now.items():
             growth = value - before.get(labels, 0)
             if (growth or with_zeros) and (
-                key := self.limiter.choose(source.identity, labels, optional=not growth)
+                key := self.limiter.choose(source.labels, labels, optional=not growth)
             ):
                 self._totals[key] = self._totals.get(key, 0) + growth
 
@@ -136,7 +140,7 @@ class Durations:
             explicit_bucket_boundaries_advisory=DURATION_BUCKETS,
         ).record
 
-    def choose(self, who: Identity, outcome: Outcome, error_type: str | None) -> Fields:
+    def choose(self, who: SeriesLabels, outcome: Outcome, error_type: str | None) -> Fields:
         """The attributes to record with. Those of a success are also at `who.cache[self]`."""
         key = self if outcome is SUCCESS else (self, outcome, error_type)
         if fields := who.cache.get(key):

@@ -27,14 +27,14 @@ _OPEN_ENDED = (names.ERROR_TYPE, names.CAUSE)
 
 
 class Priority(Enum):
-    SURPLUS = auto()
+    OVERFLOW = auto()
     """A member of a group whose keys keep changing."""
     ORDINARY = auto()
     INCIDENT = auto()
     """A circuit that has been open, throttled or forced."""
 
 
-class Identity:
+class SeriesLabels:
     """Whose signals these are."""
 
     __slots__ = ("cache", "fields", "group", "priority")
@@ -64,7 +64,7 @@ class SeriesLimiter:
         self._named = self._shared = 0
         self._values: Counter[Labels] = Counter()
 
-    def choose(self, who: Identity, labels: Labels, *, optional: bool = False) -> Labels | None:
+    def choose(self, who: SeriesLabels, labels: Labels, *, optional: bool = False) -> Labels | None:
         """The series for a point. An optional point, such as a zero, may get none."""
         own = tuple(who.fields.items())
         if (key := own + labels) in self.series:
@@ -77,7 +77,7 @@ class SeriesLimiter:
             return None if optional else self._share(who, labels)
         return self._add(own, labels)
 
-    def _share(self, who: Identity, labels: Labels) -> Labels:
+    def _share(self, who: SeriesLabels, labels: Labels) -> Labels:
         self.is_full |= who.priority is Priority.INCIDENT
         name = f"{who.group}/{OTHER}" if who.group else OTHER
         shared = tuple({**who.fields, names.NAME: name}.items())
@@ -87,13 +87,13 @@ class SeriesLimiter:
                 shared = ((names.NAME, OTHER),)
         return self._add(shared, labels)
 
-    def _room(self, who: Identity, optional: bool) -> int:
+    def _room(self, who: SeriesLabels, optional: bool) -> int:
         """How many series may have been named, for this breaker to get one more."""
         named = self.limit - self.limit // SHARED_PART - RESERVED_OUTSIDE_GROUPS * self._width
         quiet = named - RESERVED_CIRCUITS * self._width
         if who.priority is Priority.INCIDENT and not optional:
             return named
-        if who.priority is Priority.SURPLUS:
+        if who.priority is Priority.OVERFLOW:
             return 0
         return quiet * 2 // 3 if optional or who.group else quiet
 

@@ -69,7 +69,7 @@ class CallReporter:
                 return
             links = link_to(trip.span_context()) if trip else None
             fields = _opening(call)
-            fields.update(emitter.identity.fields)
+            fields.update(emitter.labels.fields)
             name = f"{names.CALL_EVENT} {fields[names.NAME]}"
             call.span = span = tracer.start_span(name, context, _INTERNAL, fields, links)
             call.context = set_span_in_context(span, context)
@@ -99,8 +99,8 @@ class CallReporter:
         if outcome is not REJECTED and self._config.durations:
             try:
                 for histogram in emitter.meters.histograms:
-                    labels = emitter.identity.cache.get(histogram) if outcome is SUCCESS else None
-                    labels = labels or histogram.choose(emitter.identity, outcome, error_type)
+                    labels = emitter.labels.cache.get(histogram) if outcome is SUCCESS else None
+                    labels = labels or histogram.choose(emitter.labels, outcome, error_type)
                     histogram.record(duration, labels, call.context)
             except Exception as fault:
                 emitter.fault("the duration histogram", fault)

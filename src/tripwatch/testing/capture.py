@@ -18,7 +18,7 @@ from tripwatch.fallbacks import names as fallback_names
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Telemetry
 from tripwatch.telemetry.instruments import ObservedCounter, Source
-from tripwatch.telemetry.limiter import Identity
+from tripwatch.telemetry.limiter import SeriesLabels
 from tripwatch.telemetry.metrics import Meters, meters_for
 from tripwatch.telemetry.providers import GLOBAL_LOGS, GLOBAL_TRACES
 
@@ -34,26 +34,26 @@ class _CaptureMeters(Meters):
     """Leaves out what other tests did, and the breakers that they left behind."""
 
     def __init__(self, provider: MeterProvider) -> None:
-        self._earlier: set[Identity] = set()
+        self._earlier: set[SeriesLabels] = set()
         self._new_names: set[object] = set()
         super().__init__(provider)
 
     def start(self) -> None:
         for source in super().sources():
-            self._earlier.add(source.identity)
+            self._earlier.add(source.labels)
             for instrument in source.instruments:
                 if isinstance(counter := self.observed[instrument], ObservedCounter):
                     counter.last_read[source] = dict(instrument.read(source.totals))
 
     def sources(self) -> list[Source]:
         sources = super().sources()
-        new = {each.identity for each in sources} - self._earlier
+        new = {each.labels for each in sources} - self._earlier
         self._new_names.update(map(_name, new))
-        return [s for s in sources if s.identity in new or _name(s.identity) not in self._new_names]
+        return [s for s in sources if s.labels in new or _name(s.labels) not in self._new_names]
 
 
-def _name(identity: Identity) -> object:
-    return identity.fields.get(names.NAME, identity.fields.get(fallback_names.QUEUE_NAME))
+def _name(labels: SeriesLabels) -> object:
+    return labels.fields.get(names.NAME, labels.fields.get(fallback_names.QUEUE_NAME))
 
 
 class CapturedTelemetry:
