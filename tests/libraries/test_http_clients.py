@@ -73,8 +73,8 @@ def aws_session():
     return boto3.Session("dummy", "dummy", region_name="us-east-1")
 
 
-def aws_client(service, url, breaker=None):
-    config = Config(retries={"total_max_attempts": 1}, s3={"addressing_style": "path"})
+def aws_client(service, url, breaker=None, **options):
+    config = Config(retries={"total_max_attempts": 1}, s3={"addressing_style": "path"}, **options)
     client = aws_session().client(service, endpoint_url=url, config=config)
     if breaker:
         tripwatch.http.botocore.guard_client(client, breaker)
@@ -394,6 +394,11 @@ def with_an_sdk(url, timeout):
         client.chat.completions.create(**CHAT, timeout=timeout)
 
 
+def with_botocore(url, timeout):
+    with aws_client("s3", url, read_timeout=timeout) as client:
+        client.list_buckets()
+
+
 @pytest.mark.parametrize(
     "get",
     [
@@ -402,6 +407,7 @@ def with_an_sdk(url, timeout):
         requests.get,
         with_urllib3,
         with_an_sdk,
+        with_botocore,
     ],
 )
 @pytest.mark.parametrize(

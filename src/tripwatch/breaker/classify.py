@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from tripwatch.breaker.errors import RejectedError
+from tripwatch.breaker.libraries import UNSTATED, cause_of, classify
 from tripwatch.breaker.libraries import Verdict as Verdict
-from tripwatch.breaker.libraries import cause_of, classify
 from tripwatch.core import checks
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, Outcome
 from tripwatch.telemetry.fields import error_type_of
@@ -38,12 +38,14 @@ def judge_error(
     on_fault: Callable[[str, Exception], None],
     outcome: Outcome | None = None,
     is_too_short: Callable[[float], bool] | None = None,
+    took: float = 0.0,
 ) -> Verdict | None:
     """What an error says of the dependency, or None for a cancellation.
 
     An adapter's `outcome` takes the place of `failure_on`. A predicate that raises is reported to
     `on_fault`, and the error is then ignored. `is_too_short` says whether a caller's timeout would
-    cut off even a usual good call.
+    cut off even a usual good call. Where an error does not state that timeout, the time that the
+    call `took` stands in, since the timeout cannot have been longer.
     """
     verdicts: list[Verdict | None] = []
     culprit = "judging an error"
@@ -58,7 +60,7 @@ def judge_error(
                 verdicts.append(Verdict(IGNORED, error_type_of(_outermost(chain))))
             else:
                 culprit = "failure_on"
-                verdicts.append(_judge_exception(chain, failure_on, outcome, is_too_short))
+                verdicts.append(_judge_exception(chain, failure_on, outcome, is_too_short, took))
     except Exception as fault:
         on_fault(culprit, fault)
         return Verdict(IGNORED)
@@ -197,11 +199,12 @@ def _judge_exception(
     failure_on: ErrorTest,
     outcome: Outcome | None,
     is_too_short: Callable[[float], bool] | None,
+    took: float,
 ) -> Verdict:
     if outcome is None and failure_on is not is_failure_by_default:
         outcome, chain = _match(failure_on, chain)
     known = _read(chain) or Verdict(FAILURE, _name(chain))
-    limit = known.callers_timeout
+    limit = took if known.callers_timeout == UNSTATED else known.callers_timeout
     if outcome is None and is_too_short and limit and limit < _TINY_TIMEOUT and is_too_short(limit):
         outcome = IGNORED
     return known if outcome is None else Verdict(outcome, known.error_type, known.retry_after)

@@ -42,17 +42,26 @@ _DROPPED = re.compile(
 )
 _USUAL_METADATA_LIMIT = 8192
 
+# grpc-java says this of a compressed message that expands past its limit, and of any uncaught
+# exception too. Only the size of the request tells them apart.
+_JAVA_FAULT = ("UNKNOWN", "Application error processing RPC")
+_USUAL_MESSAGE_LIMIT = 4 * 1024 * 1024
+
 
 def is_grpc_failure(code: str) -> bool:
     """Whether a status code, given by its name, means that the server is unhealthy."""
     return code in _FAILURES
 
 
-def is_grpc_client_fault(code: str, details: str, metadata: Iterable[Any] | None = None) -> bool:
+def is_grpc_client_fault(
+    code: str, details: str, metadata: Iterable[Any] | None = None, request: Any = None
+) -> bool:
     """Whether a status comes from the client's own mistake, and says nothing of the server.
 
-    `metadata` is the request's, if it is known.
+    Give the call's `metadata` and its `request`, a protobuf message, if they are known.
     """
+    if (code, details) == _JAVA_FAULT and hasattr(request, "ByteSize"):
+        return bool(request.ByteSize() > _USUAL_MESSAGE_LIMIT)
     if code == "UNAVAILABLE" and _DROPPED.match(details):
         size = sum(len(key) + len(value) for key, value in metadata or ())
         if size > _USUAL_METADATA_LIMIT:

@@ -4,6 +4,8 @@
 look only at values that an error already holds. They never read a body or format a message.
 """
 
+import math
+from asyncio import CancelledError
 from collections.abc import Callable
 from functools import lru_cache
 from operator import attrgetter
@@ -22,7 +24,7 @@ class Verdict(NamedTuple):
     """What to report in place of the error's own class. It must come from a small, fixed set."""
     retry_after: float = 0.0
     callers_timeout: float | None = None
-    """The caller's own limit in seconds, for an error that says which limit ran out."""
+    """For a caller's own limit that ran out: its seconds, or `UNSTATED` if the error lacks them."""
 
 
 class CauseAttribute(NamedTuple):
@@ -34,9 +36,12 @@ class CauseAttribute(NamedTuple):
 Reader: TypeAlias = Callable[[Any], Verdict | None]
 """Judges one error by itself, or returns None if it cannot tell."""
 
+UNSTATED = math.inf
+
 HEALTHY = Verdict(SUCCESS)
 FAILED = Verdict(FAILURE)
 CLIENT_FAULT = Verdict(IGNORED)
+CALLER_TIMED_OUT = Verdict(FAILURE, callers_timeout=UNSTATED)
 
 
 def _http_verdict(status: object, headers: Any, throttle: str | None = None) -> Verdict | None:
@@ -65,6 +70,16 @@ def _http(error: Any) -> Verdict | None:
 def _aiohttp(error: Any) -> Verdict | None:
     # For a response that it cannot parse, aiohttp makes up a 400 and names the parser's error.
     return FAILED if type(error.__cause__).__module__ == "aiohttp.http_exceptions" else None
+
+
+def _timeout(error: Any) -> Verdict:
+    # asyncio's timers, and aiohttp's `total` limit, work by cancelling the task.
+    return CALLER_TIMED_OUT if isinstance(error.__cause__, CancelledError) else FAILED
+
+
+def _aiohttp_timeout(error: Any) -> Verdict | None:
+    words = ("Timeout on reading data from socket", "Connection timeout to host")
+    return CALLER_TIMED_OUT if error.args[0].startswith(words) else None
 
 
 def _httpx_timeout(error: Any) -> Verdict:
@@ -133,12 +148,15 @@ def _google(error: Any) -> Verdict | None:
 
 
 def _grpc(error: Any) -> Verdict:
-    code = error.code().name
-    if is_grpc_client_fault(code, error.details() or ""):
+    code, details = error.code().name, error.details() or ""
+    if is_grpc_client_fault(code, details):
         return Verdict(IGNORED, code)
-    if is_grpc_failure(code):
-        return Verdict(FAILURE, code, grpc_retry_after(error.trailing_metadata()))
-    return Verdict(SUCCESS, code)
+    if not is_grpc_failure(code):
+        return Verdict(SUCCESS, code)
+    # These are grpcio's own words. An error that a test made up has no debug text.
+    is_local = details == "Deadline Exceeded" and getattr(error, "debug_error_string", str)()
+    wait = grpc_retry_after(error.trailing_metadata())
+    return Verdict(FAILURE, code, wait, UNSTATED if is_local else None)
 
 
 # The classes of SQLSTATE in which the server, and not the statement, is at fault: connection,
@@ -198,7 +216,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
         # This covers urllib, azure-core, OpenAI, Anthropic, Starlette and the clients below.
         "Exception": _http,
         "ConnectionError": lambda error: _http(error) or FAILED,
-        "TimeoutError": FAILED,
+        "TimeoutError": _timeout,
     },
     "socket": {"gaierror": FAILED},
     "ssl": {"SSLError": FAILED},
@@ -220,6 +238,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
     },
     "aiohttp": {
         "ClientResponseError": _aiohttp,
+        "ServerTimeoutError": _aiohttp_timeout,
         "ClientConnectionError ClientHttpProxyError ClientPayloadError HttpProcessingError": FAILED,
         "InvalidURL": CLIENT_FAULT,
     },
@@ -228,6 +247,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
         "ClientError": lambda error: _aws(error.response),
         "EventStreamError": _aws_stream,
         "WaiterError": lambda error: _aws(error.last_response) or HEALTHY,
+        "ConnectTimeoutError ReadTimeoutError": lambda error: classify(error.kwargs["error"]),
         "ConnectionError HTTPClientError ChecksumError ResponseParserError": FAILED,
         "ParamValidationError": CLIENT_FAULT,
     },
