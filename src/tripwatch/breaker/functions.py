@@ -27,24 +27,28 @@ _finished_kinds: set[type] = set()
 class Run:
     """One time that a breaker was asked to run a function that a fallback is watching."""
 
+    fn: Function
     call: Call | None = None
     """None if the breaker rejected it."""
     returned = False
 
 
 class _Watch(Protocol):
-    runs: dict[int, list[Run]]
-    """By the id of each function that is watched."""
+    watched_ids: frozenset[int]
+    runs: list[Run]
+    abandoned: "list[ThreadedRun] | None"
+    """During a replay it collects the runs that time out, so that the replay learns their end."""
 
 
 watching: ContextVar[_Watch | None] = ContextVar("watching", default=None)
 
 
 def _new_run(watch: _Watch, fn: Function) -> Run | None:
-    if (runs := watch.runs.get(id(fn))) is None:
+    if id(fn) not in watch.watched_ids:
         return None
-    runs.append(Run())
-    return runs[-1]
+    watch.runs.append(run := Run())
+    run.fn = fn
+    return run
 
 
 class ThreadedRun(concurrent.futures.Future[Any]):
@@ -65,12 +69,8 @@ class ThreadedRun(concurrent.futures.Future[Any]):
         return result
 
 
-abandoned_runs: ContextVar[list[ThreadedRun] | None] = ContextVar("abandoned_runs", default=None)
-"""Where it is set, it collects the runs that time out, so that a replay can learn their end."""
-
-
 def _run_with_timeout(call: Call, timeout: float, fn: Function, work: Callable[[], Any]) -> Any:
-    if (abandoned := abandoned_runs.get()) is None:
+    if (watch := watching.get()) is None or (abandoned := watch.abandoned) is None:
         return run_on_worker(call, timeout, work)
     threaded = ThreadedRun(fn)
     try:

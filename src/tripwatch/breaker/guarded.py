@@ -2,23 +2,15 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar, Token
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
-from tripwatch._gc import skipped_in_gc
+from tripwatch._gc import collecting, is_finalising
 from tripwatch.breaker.circuit import CircuitBreaker, breakers
 from tripwatch.breaker.classify import find_rejection, is_rejection, judge_error, recognise
 from tripwatch.breaker.engine import replaying
-from tripwatch.breaker.functions import (
-    Function,
-    Run,
-    ThreadedRun,
-    abandoned_runs,
-    is_kind,
-    watching,
-)
+from tripwatch.breaker.functions import Function, Run, ThreadedRun, is_kind, watching
 from tripwatch.breaker.streams import first_step
 from tripwatch.core.states import CLOSED, IGNORED, OPEN, SLOW, SUCCESS
 from tripwatch.telemetry.config import Telemetry
@@ -28,12 +20,15 @@ from tripwatch.telemetry.fields import function_name
 __all__ = [
     "Function",
     "GuardedFunction",
+    "Invocation",
     "ThreadedRun",
-    "Watch",
     "as_replay",
+    "deferred_id",
     "first_step",
     "global_emitter",
 ]
+
+_SUCCESSES = SUCCESS, SLOW
 
 
 class GuardedFunction:
@@ -45,15 +40,18 @@ class GuardedFunction:
         self.is_async = is_async_generator or is_kind(fn, inspect.iscoroutinefunction)
         self.is_generator = is_async_generator or is_kind(fn, inspect.isgeneratorfunction)
         self.breakers: list[CircuitBreaker] = []
-        self.layers: list[Function] = []
-        """What each decorator wraps, down to the body that the innermost breaker guards."""
+        layers = [fn]
         # `functools.wraps` copies `circuit_breaker` outwards, so the body is the first without it.
         while isinstance(breaker := getattr(fn, "circuit_breaker", None), CircuitBreaker):
             if not hasattr(fn, "__wrapped__"):
                 break
             if breaker not in self.breakers:
                 self.breakers.append(breaker)
-            self.layers.append(fn := fn.__wrapped__)
+            layers.append(fn := fn.__wrapped__)
+        self.body = fn
+        """What the innermost breaker guards."""
+        self.layer_ids = frozenset(map(id, layers))
+        """The ids of the function, the body and each wrapper between them."""
 
     def is_closed(self) -> bool:
         return all(breaker.state is CLOSED for breaker in self.breakers)
@@ -96,53 +94,65 @@ def global_emitter() -> Emitter:
     return Emitter(Telemetry(), {})
 
 
-class Watch:
-    """A `with` block around one call of a function, which learns what its own breakers did.
+class Invocation:
+    """One call of a function. As a `with` block, it learns what the function's own breakers did.
 
     Other guarded calls that the function makes are not seen. Under a retry decorator the body
     can run several times, and the last run is the one that is judged.
     """
 
-    __slots__ = ("_token", "function", "runs")
+    runs: list[Run]
+    watched_ids: frozenset[int]
+    abandoned: list[ThreadedRun] | None = None
+    """During a replay, the sync calls that timed out and were left running on their threads."""
+    deferred_id: str | None = None
 
-    runs: dict[int, list[Run]]
-
-    def __init__(self, function: GuardedFunction, wrapper: Function | None = None) -> None:
-        self.function = function
-        # When fallbacks are stacked on one function, they all watch the same runs.
-        if (outer := watching.get()) is not None and id(wrapper) in outer.runs:
-            self.runs = outer.runs
-        else:
-            self.runs = {id(layer): [] for layer in (function.fn, *function.layers)}
-
-    @staticmethod
-    def current() -> object:
-        return watching.get()
+    def __init__(
+        self,
+        function: GuardedFunction,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        wrapper: Function | None = None,
+    ) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.runs, self.watched_ids = [], function.layer_ids
+        self.handler_state: dict[object, Any] = {}
+        """What each handler wants to remember from before the call."""
+        outer: Any = watching.get()
+        if outer is not None:
+            self.deferred_id, self.abandoned = outer.deferred_id, outer.abandoned
+            # When fallbacks are stacked on one function, they all watch the same runs.
+            if id(wrapper) in outer.watched_ids:
+                self.runs, self.watched_ids = outer.runs, outer.watched_ids
 
     def __enter__(self) -> None:
         self._token = watching.set(self)
 
-    def __exit__(self, *exception: object) -> None:
-        _reset(watching, self._token)
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if not (collecting and is_finalising()):
+            try:
+                watching.reset(self._token)
+            except ValueError:
+                return  # Another task or thread is finalising it, whose context never changed.
 
-    def _body_runs(self) -> list[Run]:
-        return self.runs[id(self.function.layers[-1])] if self.function.layers else []
+    def _last_run(self, fn: Function) -> Run | None:
+        return next((run for run in reversed(self.runs) if run.fn is fn), None)
 
     @property
     def began(self) -> bool:
         """Whether a breaker of its own let the body run."""
-        return any(run.call is not None for run in self._body_runs())
+        return any(run.fn is self.function.body and run.call is not None for run in self.runs)
 
     @property
     def was_rejected(self) -> bool:
         """Whether a breaker of its own rejected the call, and the body never began."""
-        return not self.began and any(runs[-1].call is None for runs in self.runs.values() if runs)
+        return not self.began and any(run.call is None for run in self.runs)
 
     @property
     def succeeded(self) -> bool:
         """False if the result failed `failure_if`, or is another decorator's stand-in."""
-        for runs in self.runs.values():
-            if runs and not (runs[-1].returned and _is_success(runs[-1])):
+        for run in self.runs:
+            if not (run.returned and _is_success(run)) and run is self._last_run(run.fn):
                 return False
         return True
 
@@ -153,7 +163,7 @@ class Watch:
         if run.fn is self.function.fn:
             return self.succeeded
         tests = [breaker._engine.settings.failure_if for breaker in self.function.breakers]
-        is_body = run.fn is self.function.layers[-1]
+        is_body = run.fn is self.function.body
         try:
             return is_body and not any(test(run.result()) for test in tests if test is not None)
         except Exception as fault:
@@ -162,7 +172,8 @@ class Watch:
 
     def is_ignored_or_healthy(self, error: Exception) -> bool:
         """Whether its own breaker ignores the body's error, or takes it for an answer."""
-        is_answer = any(not run.returned and _is_success(run) for run in self._body_runs()[-1:])
+        run = self._last_run(self.function.body)
+        is_answer = run is not None and not run.returned and _is_success(run)
         return is_answer or self.function.ignores(error)
 
     def is_healthy_no(self, error: Exception) -> bool:
@@ -172,27 +183,26 @@ class Watch:
 
 
 def _is_success(run: Run) -> bool:
-    return run.call is not None and run.call.outcome in (SUCCESS, SLOW)
+    return run.call is not None and run.call.outcome in _SUCCESSES
+
+
+def deferred_id() -> str | None:
+    """While a deferred call is being replayed, the id on its receipt. Otherwise None.
+
+    It is the same on every replay of a call, so it can serve as an idempotency key.
+    """
+    current = watching.get()
+    return current.deferred_id if isinstance(current, Invocation) else None
 
 
 @contextmanager
-def as_replay(abandoned: list[ThreadedRun]) -> Iterator[None]:
-    """In this block, the successes of guarded calls count but their failures move no circuit.
-
-    Sync calls that time out, and so are left running on their threads, are added to `abandoned`.
-    """
-    token, collecting = replaying.set(is_running := ["replay"]), abandoned_runs.set(abandoned)
+def as_replay() -> Iterator[None]:
+    """In this block, the successes of guarded calls count but their failures move no circuit."""
+    token = replaying.set(is_running := ["replay"])
     try:
         yield
     finally:
         is_running.clear()  # A task that was started in the block may outlive it.
-        _reset(replaying, token)
-        _reset(abandoned_runs, collecting)
-
-
-@skipped_in_gc
-def _reset(variable: ContextVar[Any], token: Token[Any]) -> None:
-    try:
-        variable.reset(token)
-    except ValueError:
-        return  # Another task or thread is finalising the block, and its context never changed.
+        if not (collecting and is_finalising()):
+            with suppress(ValueError):  # Another task or thread may be finalising the block.
+                replaying.reset(token)

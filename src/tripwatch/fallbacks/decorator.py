@@ -19,10 +19,11 @@ from typing import (
 
 from tripwatch.breaker.classify import ErrorFilter, as_test, selects
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.breaker.guarded import Function, GuardedFunction
+from tripwatch.breaker.guarded import Function, GuardedFunction, Invocation
 from tripwatch.fallbacks import names
-from tripwatch.fallbacks.attempt import Attempt
-from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co, finish
+from tripwatch.fallbacks.coroutines import run_sync
+from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co
+from tripwatch.fallbacks.results import refuse_lazy
 from tripwatch.fallbacks.signals import count, fell_back
 from tripwatch.fallbacks.streams import start
 from tripwatch.telemetry.fields import error_type_of
@@ -83,26 +84,26 @@ class Fallback(Generic[T_co]):
 
     def _wrap_function(self, function: GuardedFunction) -> Function:
         async def with_async_fallback(*args: Any, **kwargs: Any) -> Any:
-            attempt = self._begin(Attempt(function, args, kwargs, with_async_fallback))
+            call = self._begin(Invocation(function, args, kwargs, with_async_fallback))
             try:
-                with attempt:
+                with call:
                     result = await function.fn(*args, **kwargs)
             except Exception as error:
-                if not self._handles(attempt, error):
+                if not self._handles(call, error):
                     raise
-                return await self._answer(attempt, error)
-            return self._returned(attempt, result)
+                return await self._answer(call, error)
+            return self._returned(call, result)
 
         def with_fallback(*args: Any, **kwargs: Any) -> Any:
-            attempt = self._begin(Attempt(function, args, kwargs, with_fallback))
+            call = self._begin(Invocation(function, args, kwargs, with_fallback))
             try:
-                with attempt:
+                with call:
                     result = function.fn(*args, **kwargs)
             except Exception as error:
-                if not self._handles(attempt, error):
+                if not self._handles(call, error):
                     raise
-                return finish(self._answer(attempt, error))
-            return self._returned(attempt, result)
+                return run_sync(self._answer(call, error))
+            return self._returned(call, result)
 
         return with_async_fallback if function.is_async else with_fallback
 
@@ -111,12 +112,12 @@ class Fallback(Generic[T_co]):
             try:
                 return await start(function.fn(*args, **kwargs), function.is_async)
             except Exception as error:
-                if not self._handles(attempt := Attempt(function, args, kwargs), error):
+                if not self._handles(call := Invocation(function, args, kwargs), error):
                     raise
-                return await self._answer(attempt, error)
+                return await self._answer(call, error)
 
         def with_fallback(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            return (yield from finish(begin(args, kwargs)))
+            return (yield from run_sync(begin(args, kwargs)))
 
         async def with_async_fallback(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
             generator, ready = await begin(args, kwargs)
@@ -133,42 +134,42 @@ class Fallback(Generic[T_co]):
 
         return with_async_fallback if function.is_async else with_fallback
 
-    def _begin(self, attempt: Attempt) -> Attempt:
+    def _begin(self, call: Invocation) -> Invocation:
         for handler in self._handlers:
-            handler.before(attempt)
-        return attempt
+            handler.before(call)
+        return call
 
-    def _returned(self, attempt: Attempt, result: Any) -> Any:
-        attempt.refuse_lazy(result)
+    def _returned(self, call: Invocation, result: Any) -> Any:
+        refuse_lazy(call, result)
         for handler in self._handlers:
-            handler.returned(attempt, result)
+            handler.returned(call, result)
         return result
 
-    def _handles(self, attempt: Attempt, error: Exception) -> bool:
+    def _handles(self, call: Invocation, error: Exception) -> bool:
         try:
             for handler in self._handlers:
-                handler.raised(attempt, error)
-            if attempt.function.ignores(error):
+                handler.raised(call, error)
+            if call.function.ignores(error):
                 return False
             is_group = isinstance(error, ExceptionGroup)
             return selects(self._on, error) or (is_group and bool(self._on(error)))
         except Exception as fault:
-            attempt.function.emitter(error).fault("a fallback's `on`", fault)
+            call.function.emitter(error).fault("a fallback's `on`", fault)
             return False
 
-    async def _answer(self, attempt: Attempt, error: Exception) -> Any:
-        emitter = attempt.function.emitter(error)
+    async def _answer(self, call: Invocation, error: Exception) -> Any:
+        emitter = call.function.emitter(error)
         traceback = error.__traceback__
         for handler in self._handlers:
             fields: dict[str, Any] = {
-                FUNCTION: attempt.function.name,
+                FUNCTION: call.function.name,
                 names.CAUSE: type(error).__name__,
                 names.HANDLER: handler.label,
                 names.OUTCOME: names.ANSWERED,
             }
             with emitter.span(names.FALLBACK_EVENT, fields):
                 try:
-                    return await handler.answer(attempt, error, fields)
+                    return await handler.answer(call, error, fields)
                 except BaseException as raised:
                     if raised is not error:
                         fields |= {names.OUTCOME: names.FAILED, ERROR_TYPE: error_type_of(raised)}

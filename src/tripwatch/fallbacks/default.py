@@ -3,7 +3,7 @@
 from dataclasses import is_dataclass
 from typing import Any
 
-from tripwatch.fallbacks.attempt import Attempt
+from tripwatch.breaker.guarded import Invocation
 from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler, T_co
 
@@ -18,7 +18,7 @@ class Default(Handler[T_co]):
     def __init__(self, value: T_co) -> None:
         self._value = StoredCopy(value, _is_shared)
 
-    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> T_co:
+    async def answer(self, call: Invocation, error: Exception, fields: dict[str, Any]) -> T_co:
         value: T_co = self._value.copy()
         return value
 

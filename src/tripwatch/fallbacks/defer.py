@@ -5,10 +5,9 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from tripwatch.breaker.guarded import Function, GuardedFunction
+from tripwatch.breaker.guarded import Function, GuardedFunction, Invocation
 from tripwatch.core import checks
 from tripwatch.fallbacks import names
-from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.queues import record
 from tripwatch.fallbacks.queues.queue import Queue
@@ -64,24 +63,24 @@ class Defer(Handler[Receipt]):
             raise TypeError("a lambda has no name to store its calls under; give Defer a `name`")
         self._queue._register(self._name or function.name, function)
 
-    def before(self, attempt: Attempt) -> None:
+    def before(self, call: Invocation) -> None:
         # Two such calls inside one replayed call must not share its id, as if they were repeats.
-        attempt.id = None
+        call.deferred_id = None
 
-    def returned(self, attempt: Attempt, result: object) -> None:
-        if is_failed_response(result) and attempt.succeeded:
-            name = self._name or attempt.function.name
+    def returned(self, call: Invocation, result: object) -> None:
+        if is_failed_response(result) and call.succeeded:
+            name = self._name or call.function.name
             self._queue._replayer.histories[name].failed_responses += 1
 
-    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> Receipt:
-        if not attempt.was_rejected:
+    async def answer(self, call: Invocation, error: Exception, fields: dict[str, Any]) -> Receipt:
+        if not call.was_rejected:
             raise error
-        function, queue = attempt.function, self._queue
+        function, queue = call.function, self._queue
         name, now = self._name or function.name, queue._options.clock()
-        call = record.new_call(str(uuid.uuid4()), name, attempt.args, attempt.kwargs, now)
-        fields |= {names.QUEUE_NAME: queue.name, names.CALL_ID: call.id}
-        await queue._put(call, on_loop=function.is_async)
-        return Receipt(call.id, queue.name)
+        stored = record.new_call(str(uuid.uuid4()), name, call.args, call.kwargs, now)
+        fields |= {names.QUEUE_NAME: queue.name, names.CALL_ID: stored.id}
+        await queue._put(stored, on_loop=function.is_async)
+        return Receipt(stored.id, queue.name)
 
 
 def _is_method(fn: Function) -> bool:

@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
-from tripwatch.breaker.guarded import Function, GuardedFunction
-from tripwatch.fallbacks.attempt import Attempt
+from tripwatch.breaker.guarded import Function, GuardedFunction, Invocation
 from tripwatch.fallbacks.streams import start
 
 T_co = TypeVar("T_co", covariant=True)
@@ -25,17 +24,17 @@ class Handler(ABC, Generic[T_co]):
                 "function as the handler, or put the fallback on a function that collects the items"
             )
 
-    def before(self, attempt: Attempt) -> None:
+    def before(self, call: Invocation) -> None:
         """Called before the function, which may change its arguments."""
 
-    def returned(self, attempt: Attempt, result: object) -> None:
+    def returned(self, call: Invocation, result: object) -> None:
         """Called with each of the function's own results."""
 
-    def raised(self, attempt: Attempt, error: Exception) -> None:
+    def raised(self, call: Invocation, error: Exception) -> None:
         """Called with each of the function's errors, whether or not `on` selects it."""
 
     @abstractmethod
-    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> T_co:
+    async def answer(self, call: Invocation, error: Exception, fields: dict[str, Any]) -> T_co:
         """Answer, or raise `error`. What is put in `fields` goes on the span and the log record.
 
         For a sync function there is no event loop, so it must not suspend.
@@ -66,9 +65,9 @@ class FunctionHandler(Handler[Any]):
                 "one; give an async generator"
             )
 
-    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> Any:
-        function = attempt.function
-        answer = self._handle(error, *attempt.args, **attempt.kwargs)
+    async def answer(self, call: Invocation, error: Exception, fields: dict[str, Any]) -> Any:
+        function = call.function
+        answer = self._handle(error, *call.args, **call.kwargs)
         if function.is_async and inspect.isawaitable(answer):
             answer = await answer
         elif isinstance(answer, Coroutine):
@@ -82,13 +81,3 @@ class FunctionHandler(Handler[Any]):
             f"the handler {self.label} is async and {function.name} is not, so nothing would "
             "await it; give a plain function"
         )
-
-
-def finish(work: Coroutine[Any, Any, T_co]) -> T_co:
-    """Run a coroutine that never suspends. It lets sync and async callers share their logic."""
-    try:
-        work.send(None)
-    except StopIteration as stop:
-        result: T_co = stop.value
-        return result
-    raise RuntimeError("a fallback for a sync function tried to wait for an event loop")

@@ -15,15 +15,14 @@ from weakref import WeakSet
 from cachetools import LRUCache, TTLCache
 
 from tripwatch._fork import reset_after_fork
-from tripwatch.breaker.guarded import GuardedFunction
+from tripwatch.breaker.guarded import GuardedFunction, Invocation
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names
-from tripwatch.fallbacks.attempt import Attempt
 from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.keys import key_for, size_of
-from tripwatch.fallbacks.results import is_failed_response, is_lazy, is_refusal, status_of
+from tripwatch.fallbacks.results import is_client_error, is_failed_response, is_lazy, status_of
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
@@ -106,61 +105,61 @@ class LastGood(Handler[Never]):
         make = partial(LastGood, key=self._key, shared=self._key is None, clock=self._clock)
         return partial(make, max_bytes=self._max_bytes), (self._max_age, self._max_size)
 
-    def before(self, attempt: Attempt) -> None:
+    def before(self, call: Invocation) -> None:
         try:
             key = (
-                attempt.function,
-                key_for(attempt.args),
-                key_for(sorted(attempt.kwargs.items())) if attempt.kwargs else None,
-                self._identify(attempt),
+                call.function,
+                key_for(call.args),
+                key_for(sorted(call.kwargs.items())) if call.kwargs else None,
+                self._identify(call),
             )
-            attempt.cache_keys[self] = key, next(_ticks)
+            call.handler_state[self] = key, next(_ticks)
         except Exception as fault:
-            self._warn(attempt, "no key can be made from the arguments and `key`", fault)
+            self._warn(call, "no key can be made from the arguments and `key`", fault)
 
-    def _identify(self, attempt: Attempt) -> object:
+    def _identify(self, call: Invocation) -> object:
         if self._key is None:
             return None
         if self._key_takes_arguments:
-            return key_for(self._key(*attempt.args, **attempt.kwargs))
+            return key_for(self._key(*call.args, **call.kwargs))
         return key_for(self._key())
 
-    def returned(self, attempt: Attempt, result: object) -> None:
+    def returned(self, call: Invocation, result: object) -> None:
         if status_of(result) >= 400:
-            if is_refusal(result):
-                self._drop(attempt)
-        elif self in attempt.cache_keys and attempt.succeeded:
+            if is_client_error(result):
+                self._drop(call)
+        elif self in call.handler_state and call.succeeded:
             try:
                 # If a shared client's token changed meanwhile, the result may be either user's.
-                if self._identify(attempt) == attempt.cache_keys[self][0][-1]:
-                    self._store(attempt, StoredCopy(result, _check_part))
+                if self._identify(call) == call.handler_state[self][0][-1]:
+                    self._store(call, StoredCopy(result, _check_part))
             except _FailedResponse:
                 pass
             except Exception as fault:
-                self._drop(attempt)  # The answer that is kept is no longer the last good one.
-                self._warn(attempt, "the result cannot be copied, or is over max_bytes", fault)
+                self._drop(call)  # The answer that is kept is no longer the last good one.
+                self._warn(call, "the result cannot be copied, or is over max_bytes", fault)
 
-    def raised(self, attempt: Attempt, error: Exception) -> None:
-        if attempt.is_healthy_no(error):
-            self._drop(attempt)
+    def raised(self, call: Invocation, error: Exception) -> None:
+        if call.is_healthy_no(error):
+            self._drop(call)
 
-    def _drop(self, attempt: Attempt) -> None:
-        if self in attempt.cache_keys:
-            key, _ = attempt.cache_keys.pop(self)
+    def _drop(self, call: Invocation) -> None:
+        if self in call.handler_state:
+            key, _ = call.handler_state.pop(self)
             with self._lock:
                 self._entries.pop(key, None)
                 self._dropped[hash(key)] = next(_ticks)
 
-    def _store(self, attempt: Attempt, answer: StoredCopy) -> None:
-        key, began = attempt.cache_keys[self]
+    def _store(self, call: Invocation, answer: StoredCopy) -> None:
+        key, began = call.handler_state[self]
         weight = max((size_of(key) + answer.size) * self._max_size, self._max_bytes)
         with self._lock:
             # A call that began before a healthy "no" must not bring the answer back.
             if self._dropped.get(hash(key), began) <= began:
                 self._entries[key] = _Entry(answer, self._clock(), weight)
 
-    async def answer(self, attempt: Attempt, error: Exception, fields: dict[str, Any]) -> Any:
-        key, _ = attempt.cache_keys.get(self, (None, 0))
+    async def answer(self, call: Invocation, error: Exception, fields: dict[str, Any]) -> Any:
+        key, _ = call.handler_state.get(self, (None, 0))
         try:
             with self._lock:
                 entry = self._entries.get(key)
@@ -169,12 +168,12 @@ class LastGood(Handler[Never]):
                 fields[names.ANSWER_AGE] = round(self._clock() - entry.stored_at, 3)
                 return answer
         except Exception as fault:
-            self._warn(attempt, "the result cannot be copied", fault)
+            self._warn(call, "the result cannot be copied", fault)
         raise error
 
-    def _warn(self, attempt: Attempt, reason: str, fault: Exception) -> None:
+    def _warn(self, call: Invocation, reason: str, fault: Exception) -> None:
         """Once for each function, so that someone learns before an outage that nothing is kept."""
-        if (function := attempt.function) not in self._warned:
+        if (function := call.function) not in self._warned:
             self._warned.add(function)
             fields = {FUNCTION: function.name, REASON: reason, ERROR_TYPE: error_type_of(fault)}
             function.emitter().log(logging.WARNING, names.UNCACHED_EVENT, fields)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from io import IOBase
 from typing import Any
 
-from tripwatch.breaker.guarded import Function
+from tripwatch.breaker.guarded import Function, Invocation
 from tripwatch.breaker.statuses import is_http_failure
 
 # What `client.stream(...)` returns. The classes have no public name.
@@ -29,6 +29,19 @@ def is_lazy(kind: type) -> bool:
     return is_stream or is_pending(kind)
 
 
+def refuse_lazy(call: Invocation, result: object) -> None:
+    kind: type = type(result)
+    # Rows that a function hands over lazily, after its own breaker has judged it, are fine.
+    if is_lazy(kind) and (is_pending(kind) or not call.began):
+        if isinstance(result, Coroutine):
+            result.close()
+        raise TypeError(
+            f"{call.function.name} returned a {kind.__name__}, whose errors come too late for a "
+            "fallback; put the fallback on a function that awaits the result, or that yields or "
+            "collects the items"
+        )
+
+
 def status_of(result: Any) -> int:
     """The status of an HTTP response, or 0 for any other value."""
     try:
@@ -45,6 +58,6 @@ def is_failed_response(result: object) -> bool:
     return is_http_failure(status_of(result))
 
 
-def is_refusal(result: object) -> bool:
+def is_client_error(result: object) -> bool:
     """Whether it is a response with a healthy "no", such as a 403 or a 404."""
     return (status := status_of(result)) >= 400 and not is_http_failure(status)

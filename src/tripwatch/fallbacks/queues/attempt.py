@@ -7,33 +7,34 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 
-from tripwatch.breaker.guarded import GuardedFunction, ThreadedRun, as_replay
-from tripwatch.fallbacks.attempt import Attempt
+from tripwatch.breaker.guarded import GuardedFunction, Invocation, ThreadedRun, as_replay
 from tripwatch.fallbacks.queues.record import DeferredCall
-from tripwatch.fallbacks.results import is_pending, is_refusal, status_of
+from tripwatch.fallbacks.results import is_client_error, is_pending, refuse_lazy, status_of
 from tripwatch.telemetry.fields import error_type_of
 
 
-class ReplayAttempt(Attempt):
+class ReplayAttempt(Invocation):
+    abandoned: list[ThreadedRun]
+
     def __init__(self, function: GuardedFunction, call: DeferredCall) -> None:
         # The arguments are copied, since a function may change them and then fail.
         super().__init__(function, *deepcopy((tuple(call.args), call.kwargs)))
-        self.id = call.id
+        self.deferred_id = call.id
         self.is_done = False
         self.is_own_fault = False
         """Whether its failure is no sign of an outage, so no other call is needed to judge it."""
         self.error: BaseException | None = None
         self.error_type = "failed_result"
-        self.abandoned: list[ThreadedRun] = []
+        self.abandoned = []
 
     async def run(self, on_loop: bool) -> None:
         """Raises only if the replay itself is being stopped, which is not the call's failure."""
         try:
-            with self, as_replay(self.abandoned):
+            with self, as_replay():
                 result = await self._call(on_loop)
-            self.refuse_lazy(result)
+            refuse_lazy(self, result)
             self.is_done = self.succeeded and status_of(result) < 400
-            self.is_own_fault = self.succeeded and is_refusal(result)
+            self.is_own_fault = self.succeeded and is_client_error(result)
         except BaseException as error:
             if _is_interruption(error, on_loop):
                 raise

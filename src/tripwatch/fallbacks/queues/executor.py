@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 from tripwatch._fork import reset_after_fork
-from tripwatch.fallbacks.handler import finish
+from tripwatch.fallbacks.coroutines import run_sync
 from tripwatch.fallbacks.queues.storage import Cursor, QueueError, Storage
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Executor:
         self._thread = thread
 
     def run(self, work: Callable[[], T], timeout: float | None = None) -> T:
-        return finish(self.arun(work, timeout, on_loop=False))
+        return run_sync(self.arun(work, timeout, on_loop=False))
 
     async def arun(
         self, work: Callable[[], T], timeout: float | None = None, *, on_loop: bool

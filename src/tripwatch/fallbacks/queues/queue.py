@@ -12,7 +12,7 @@ from tripwatch.breaker.guarded import GuardedFunction
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names
-from tripwatch.fallbacks.handler import finish
+from tripwatch.fallbacks.coroutines import run_sync
 from tripwatch.fallbacks.queues.executor import Executor
 from tripwatch.fallbacks.queues.history import FailureHistory
 from tripwatch.fallbacks.queues.options import QueueSettings
@@ -70,7 +70,7 @@ class Queue:
 
     def replay(self, limit: int | None = None, *, rate: float | None = DEFAULT_RATE) -> Replayed:
         """Run the calls that can run now: at most `limit`, and `rate` a second (None for any)."""
-        return finish(self._replayer.replay(_limit(limit), RateLimiter(rate, on_loop=False)))
+        return run_sync(self._replayer.replay(_limit(limit), RateLimiter(rate, on_loop=False)))
 
     async def areplay(
         self, limit: int | None = None, *, rate: float | None = DEFAULT_RATE
@@ -140,7 +140,7 @@ class Queue:
         try:
             yield cursor, iter(partial(self._executor.run, cursor.next_set_aside), None)
         finally:
-            finish(self._executor.close_cursor(cursor, on_loop=False))
+            run_sync(self._executor.close_cursor(cursor, on_loop=False))
 
     def close(self) -> None:
         """Close the connection and end its thread. A later use makes new ones."""

@@ -6,7 +6,7 @@ import threading
 from contextvars import Context
 from typing import Self
 
-from tripwatch.fallbacks.handler import finish
+from tripwatch.fallbacks.coroutines import run_sync
 from tripwatch.fallbacks.queues.rate_limiter import RateLimiter
 from tripwatch.fallbacks.queues.replay import Replayer
 from tripwatch.telemetry.fields import error_type_of
@@ -54,7 +54,7 @@ class Worker:
         """Start replaying on a thread. In a program that forks, call this after the fork."""
         work = self._work(self._prepare(on_loop=False))
         name = f"tripwatch-replay-{self._replayer.executor.name}"
-        self._running = threading.Thread(target=finish, args=(work,), name=name, daemon=True)
+        self._running = threading.Thread(target=run_sync, args=(work,), name=name, daemon=True)
         self._running.start()
         return self
 
