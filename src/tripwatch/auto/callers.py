@@ -5,13 +5,13 @@ looks at the packages on the stack, whose names are public and outlast their int
 """
 
 import sys
-from functools import lru_cache
-from types import FrameType
+from typing import Any
 
-from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, get_value
+from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, get_current
 
 # The deepest case is a credential lookup through Azure's pipeline, at about half of this.
 FRAMES = 48
+MAX_MODULES = 4096
 
 # The nearest caller that says True or False decides. A module has its package's answer, unless it
 # has a row of its own.
@@ -36,25 +36,39 @@ _IS_EXEMPT: dict[str, bool | None] = {
     "tripwatch.grpc.sync": True,
     "tripwatch.grpc.lazy_stream": True,
     "tripwatch.grpc.aio": True,
+    # Whatever runs the event loop is not the caller of its tasks.
+    "asyncio.events": False,
+    "asyncio.runners": False,
 }
+
+
+_undecided: set[str | None] = set()
+"""The modules met so far that have no answer."""
+
+
+def is_suppressed() -> object:
+    """OpenTelemetry's SDK suppresses instrumentation for every export."""
+    return get_current().get(_SUPPRESS_INSTRUMENTATION_KEY)
 
 
 def is_exempt(skip: int = 0) -> bool:
     """Whether this call must not be guarded. The nearest `skip` callers are not asked."""
-    if get_value(_SUPPRESS_INSTRUMENTATION_KEY):  # OpenTelemetry's SDK sets it for every export.
+    if is_suppressed():
         return True
-    frame: FrameType | None = sys._getframe(skip + 1)
+    frame: Any = sys._getframe(skip + 1)
     for _ in range(FRAMES):
-        if frame is None:
+        if frame.f_globals.get("__name__") not in _undecided:
+            module = frame.f_globals.get("__name__")
+            if (answer := _answer_for(module)) is not None:
+                return answer
+            if len(_undecided) < MAX_MODULES:
+                _undecided.add(module)
+        if not (frame := frame.f_back):
             break
-        if (answer := _answer_for(frame.f_globals.get("__name__"))) is not None:
-            return answer
-        frame = frame.f_back
     return False
 
 
-@lru_cache(maxsize=4096)
 def _answer_for(module: str | None) -> bool | None:
-    if not module:
-        return None
-    return _IS_EXEMPT[module] if module in _IS_EXEMPT else _answer_for(module.rpartition(".")[0])
+    while module and module not in _IS_EXEMPT:
+        module = module.rpartition(".")[0]
+    return _IS_EXEMPT[module] if module else None

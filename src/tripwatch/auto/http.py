@@ -1,13 +1,13 @@
 """The patches for HTTP clients."""
 
-import operator
+import sys
 import weakref
 from functools import partial, wraps
 from typing import Any
 
 from tripwatch._fork import ForkSafeLock
 from tripwatch.auto import state
-from tripwatch.auto.callers import is_exempt
+from tripwatch.auto.callers import is_exempt, is_suppressed
 from tripwatch.auto.state import Circuits
 from tripwatch.auto.wrappers import (
     FaultBarrier,
@@ -17,6 +17,7 @@ from tripwatch.auto.wrappers import (
     async_guarded,
     guarded,
 )
+from tripwatch.http.exchange import in_async_transport
 
 # httpx and httpx2
 
@@ -53,30 +54,35 @@ def _patch_requests_pool(get_pool: Function) -> Function:
 # aiohttp
 
 
-def _send_aiohttp(circuits: Circuits, call: OriginalCall, request: Any) -> Any:
-    return circuits.aiohttp_middleware(request, call.async_send)
-
-
-_handle_aiohttp = async_guarded(_send_aiohttp, operator.call)
-
-
-def _middleware(request: Any, handler: Function) -> Any:
-    return _handle_aiohttp(handler, request)
+# The libraries that can look up credentials through aiohttp.
+_CREDENTIALS = "aiobotocore", "azure.identity", "google.auth"
+_imported = sys.modules.keys()
 
 
 def _patch_aiohttp(request: Function) -> Function:
     """A request's own middlewares replace its session's, so ours is added to each request."""
 
     @wraps(request)
-    async def wrapper(session: Any, *args: Any, **kwargs: Any) -> Any:
-        with FaultBarrier():
-            if state.circuits is not None:
-                if (middlewares := kwargs.get("middlewares")) is None:
-                    middlewares = adapter("http.internals").middlewares_of(session)
-                kwargs["middlewares"] = (*middlewares, _middleware)
-        return await request(session, *args, **kwargs)
+    def wrapper(session: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if (circuits := state.circuits) is not None and not is_suppressed():
+                if (given := kwargs.get("middlewares")) is None:
+                    given = session._middlewares
+                # Reading the stack is costly, so it is left out where it could find nothing.
+                if given or in_async_transport.get() or not _imported.isdisjoint(_CREDENTIALS):
+                    ours = partial(_unless_exempt, circuits.aiohttp_middleware)
+                    kwargs["middlewares"] = (*(given or ()), ours)
+                else:
+                    kwargs["middlewares"] = (circuits.aiohttp_middleware,)
+        except Exception as fault:
+            state.report_fault(fault)
+        return request(session, *args, **kwargs)
 
     return wrapper
+
+
+def _unless_exempt(middleware: Function, request: Any, handler: Function) -> Any:
+    return handler(request) if is_exempt() else middleware(request, handler)
 
 
 # botocore

@@ -52,9 +52,9 @@ class Circuits:
 
     @cached_property
     def aiohttp_middleware(self) -> Callable[..., Any]:
-        from tripwatch.http.aiohttp import BreakerMiddleware
+        from tripwatch.http.aiohttp import send_guarded
 
-        return BreakerMiddleware(self._groups["http"])
+        return partial(send_guarded, self.http_router, report_fault)
 
 
 def _grpc_router(group: BreakerGroup, target: str | bytes) -> "GrpcRouter":
@@ -62,13 +62,8 @@ def _grpc_router(group: BreakerGroup, target: str | bytes) -> "GrpcRouter":
     from tripwatch.grpc.router import DEFAULT_BYPASS, Router
 
     target = target.decode() if isinstance(target, bytes) else target
-    server = target.removeprefix("dns:///")
-
-    def key(details: Any) -> str:
-        return f"{server}/{details.method.lstrip('/').partition('/')[0]}"
-
-    rules: Any = {"key": key, "bypass": DEFAULT_BYPASS | _OTLP_SERVICES}
-    return Router(group, rules, server_fields(target))
+    rules: Any = {"bypass": DEFAULT_BYPASS | _OTLP_SERVICES}
+    return Router(group, rules, server_fields(target), f"{target.removeprefix('dns:///')}/")
 
 
 circuits: Circuits | None = None

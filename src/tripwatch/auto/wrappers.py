@@ -20,7 +20,7 @@ def adapter(name: str) -> Any:
     return import_module(f"tripwatch.{name}")
 
 
-def guarded(guard: Function, method: Function) -> Function:
+def guarded(guard: Function, method: Function, is_exempt: Function = is_exempt) -> Function:
     """`method`, by way of `guard(circuits, call, *args, **kwargs)` unless the call is exempt."""
 
     @wraps(method)

@@ -1,9 +1,10 @@
 """The public way in for code that is not one function, adapters above all."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from types import TracebackType
+from typing import Any
 
 from tripwatch.breaker.call import Call, admit
 from tripwatch.breaker.engine import Engine
@@ -12,7 +13,14 @@ from tripwatch.core.states import FAILURE, HALF_OPEN, IGNORED, SUCCESS, TIMEOUT
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.fields import error_type_of
 
-_NOTHING_TO_ACTIVATE = nullcontext()
+
+class _NullContext:
+    """`nullcontext` made of built-in functions, since its two Python calls cost a request 1%."""
+
+    __enter__, __exit__ = type(None), "".format
+
+
+_NOTHING_TO_ACTIVATE: Any = _NullContext()
 
 
 class Permit:
@@ -26,23 +34,20 @@ class Permit:
 
     Attributes:
         timeout: The breaker's `timeout`, which an adapter that said `handles_timeout` must apply.
+        judges_results: Whether the breaker has `failure_if`. If not, `succeed` does the same as
+            `record_result`, and needs no result.
     """
 
-    __slots__ = ("_call", "_context", "timeout")
+    __slots__ = ("_call", "_context", "judges_results", "timeout")
 
     def __init__(self, call: Call) -> None:
-        self._call, self._context = call, copy_context()
-        self.timeout = call.engine.settings.timeout
+        self._call, self._context, settings = call, copy_context(), call.engine.settings
+        self.timeout, self.judges_results = settings.timeout, settings.failure_if is not None
 
     @property
     def settled(self) -> bool:
         """Whether it has had its verdict."""
         return self._call not in self._call.engine.in_flight
-
-    @property
-    def judges_results(self) -> bool:
-        """Whether the breaker has `failure_if`. If not, `record_result` never looks at a result."""
-        return self._call.engine.settings.failure_if is not None
 
     # While the call runs
 
@@ -50,13 +55,13 @@ class Permit:
         """A `with` block in which the call's span is current. Send the request inside it."""
         call = self._call
         if call.context is None and call.state is not HALF_OPEN:  # It has no span and is no probe.
-            return _NOTHING_TO_ACTIVATE
+            return _NOTHING_TO_ACTIVATE  # type: ignore[no-any-return]
         return _Active(call)
 
     def set_attributes(self, attributes: Fields) -> None:
         """Add to the call's span and log record, such as the status of its response."""
-        if self._call.outcome is None:
-            self._call.add_attributes(attributes)
+        if (call := self._call).outcome is None:
+            call.attributes = {**call.attributes, **attributes} if call.attributes else attributes
 
     def pause(self) -> None:
         """Say that the call is waiting on the caller's side, such as for a pooled connection.

@@ -7,11 +7,16 @@ from typing import Any, Unpack
 import grpc
 
 from tripwatch import RejectedError
-from tripwatch.adapter import Breakers, recast
+from tripwatch.adapter import Breakers
 from tripwatch.grpc import time_remaining
-from tripwatch.grpc.aio_calls import FailedCall, ResponseStream, SingleResponse, timed_out
+from tripwatch.grpc.aio_calls import (
+    ResponseStream,
+    UnaryResponse,
+    UploadResponse,
+    rejected,
+    timed_out,
+)
 from tripwatch.grpc.channels import ChannelOptions, channel_options, server_fields
-from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError
 from tripwatch.grpc.router import Router, Rules
 from tripwatch.grpc.uploads import watch_requests
 
@@ -24,14 +29,13 @@ def _start_timer(delay: float, action: Callable[[], None]) -> Callable[[], objec
 
 def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
     timer = _start_timer if uploads or streams else None
-    proxy = ResponseStream if streams else SingleResponse
+    proxy = ResponseStream if streams else UploadResponse if uploads else UnaryResponse
 
     async def intercept(self: "_Base", continuation: Any, details: Any, request: Any) -> Any:
         try:
             guarded = self._router.admit(details, streams, timer)
         except RejectedError as error:
-            # It is returned, since outer interceptors expect a call that failed, not an error.
-            return FailedCall(recast(error, CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError))
+            return rejected(error)
         details = details if guarded is None else guarded.details
         if details.timeout is not None:
             time_remaining.note_timeout(details.timeout)
@@ -47,8 +51,7 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
                         guarded.on_idle_timeout(task.cancel)
                 rpc = await continuation(details, request)
             call = proxy(rpc, guarded)
-            if uploads or streams:
-                call.listen()
+            if timer:
                 guarded.on_idle_timeout(call.time_out)
         except BaseException as error:
             guarded.raised(error)
@@ -82,10 +85,12 @@ class _StreamStream(_Base, grpc.aio.StreamStreamClientInterceptor):
     intercept_stream_stream = _intercept(uploads=True, streams=True)
 
 
-def chain(router: Router, outer: Iterable[Any] | None = None) -> list[grpc.aio.ClientInterceptor]:
+def chain(
+    router: Router, outer: Iterable[Any] | None = None, *, unary: bool = True
+) -> list[grpc.aio.ClientInterceptor]:
     """The `outer` interceptors, and then ours for each call shape."""
     time_remaining.install()
-    shapes = _UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream
+    shapes = *([_UnaryUnary] if unary else ()), _UnaryStream, _StreamUnary, _StreamStream
     return [*(outer or ()), *(shape(router) for shape in shapes)]
 
 

@@ -8,6 +8,9 @@ from typing import Any, NoReturn, Self
 import grpc
 from grpc import aio
 
+from tripwatch import RejectedError
+from tripwatch.adapter import recast
+from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError
 from tripwatch.grpc.guarded_call import GuardedCall
 
 _OK = grpc.StatusCode.OK
@@ -19,7 +22,9 @@ _LONGEST_DELAY = 3.0
 _tasks: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
 
-def _judge_finished(guarded: GuardedCall, rpc: Any, delay: float = 0.001) -> None:
+def judge_finished(guarded: GuardedCall, rpc: Any, delay: float = 0.001) -> None:
+    if guarded.is_awaited:
+        return
     try:
         if type(rpc) is FailedCall:
             guarded.raised(rpc.error)
@@ -31,7 +36,7 @@ def _judge_finished(guarded: GuardedCall, rpc: Any, delay: float = 0.001) -> Non
             elif delay > _LONGEST_DELAY:
                 guarded.ignore()
             else:
-                again = partial(_judge_finished, guarded, rpc, 2 * delay)
+                again = partial(judge_finished, guarded, rpc, 2 * delay)
                 asyncio.get_running_loop().call_later(delay, again)
         elif guarded.streams or not guarded.permit.judges_results:
             guarded.returned(None)
@@ -61,6 +66,11 @@ def _run_now(getter: Coroutine[Any, Any, Any]) -> Any:
     raise RuntimeError("a finished gRPC call did not have its status ready")
 
 
+def rejected(error: RejectedError) -> "FailedCall":
+    """A rejection is returned, since outer interceptors expect a call that failed, not an error."""
+    return FailedCall(recast(error, CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError))
+
+
 def timed_out(guarded: GuardedCall) -> "FailedCall":
     code = grpc.StatusCode.DEADLINE_EXCEEDED
     return FailedCall(
@@ -71,40 +81,22 @@ def timed_out(guarded: GuardedCall) -> "FailedCall":
 class _Proxy:
     """Forwards everything to gRPC's call, and makes sure that its end is recorded."""
 
-    _is_listening = False
-
     def __init__(self, rpc: Any, guarded: GuardedCall) -> None:
-        self._forward_to(rpc)
-        self._guarded = guarded
-        if interceptors := asyncio.current_task():
-            interceptors.add_done_callback(self._interceptors_done)
-
-    def _forward_to(self, rpc: Any) -> None:
-        self._rpc = rpc
-        # The channel uses these on every call. Through `__getattr__` they would call `listen`.
+        self._rpc, self._guarded, self._interceptors = rpc, guarded, asyncio.current_task()
+        # The channel uses these on every call, and `__getattr__` is slow.
         self.done, self.cancel, self.add_done_callback = rpc.done, rpc.cancel, rpc.add_done_callback
-
-    def _interceptors_done(self, interceptors: asyncio.Task[Any]) -> None:
-        # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's
-        # timeout cancels that wait and would leave the RPC running with nobody to end it.
-        if interceptors.cancelled():
-            self._rpc.cancel()
-        if not self._is_listening:
-            self.listen()
-
-    def listen(self) -> None:
-        """Have a callback record the call's end."""
-        self._is_listening = True
-        judge = partial(_judge_finished, self._guarded)
-        if self._rpc.done():
-            judge(self._rpc)
+        if rpc.done():
+            judge_finished(guarded, rpc)
         else:
-            self._rpc.add_done_callback(judge)
+            rpc.add_done_callback(partial(judge_finished, guarded))
 
     def __getattr__(self, name: str) -> Any:
         rpc = object.__getattribute__(self, "_rpc")
-        if not self._is_listening:
-            self.listen()
+        # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's
+        # timeout cancels that wait and would leave the RPC running with nobody to end it.
+        if (task := self._interceptors) is not None:
+            self._interceptors = None
+            task.add_done_callback(lambda _: task.cancelled() and rpc.cancel())
         return getattr(rpc, name)
 
     async def code(self) -> Any:
@@ -114,7 +106,7 @@ class _Proxy:
     def time_out(self) -> None:
         if not (rpc := self._rpc).done():
             self._guarded.cancelled()
-            self._forward_to(timed_out(self._guarded))
+            self._rpc = timed_out(self._guarded)
             rpc.cancel()
 
     def _interrupted(self, rpc: Any, error: BaseException) -> None:
@@ -129,22 +121,30 @@ class _Proxy:
 
 
 @aio.UnaryUnaryCall.register
-@aio.StreamUnaryCall.register
-class SingleResponse(_Proxy):
-    """Most such calls are awaited at once, and recording the end there saves a callback."""
+class UnaryResponse(_Proxy):
+    """Most such calls are awaited at once, and then their end is cheapest to record there."""
 
     def __await__(self) -> Generator[Any, None, Any]:
-        rpc, is_listener, self._is_listening = self._rpc, not self._is_listening, True
+        guarded = self._guarded
+        guarded.is_awaited = True
         try:
-            response = yield from rpc.__await__()
+            response = yield from self._rpc.__await__()
         except BaseException as error:
-            if is_listener:
-                self._guarded.raised(error)
+            guarded.raised(error)
+            raise
+        guarded.returned(response)
+        return response
+
+
+@aio.StreamUnaryCall.register
+class UploadResponse(_Proxy):
+    def __await__(self) -> Generator[Any, None, Any]:
+        rpc = self._rpc
+        try:
+            return (yield from rpc.__await__())
+        except BaseException as error:
             self._interrupted(rpc, error)
             raise
-        if is_listener:
-            self._guarded.returned(response)
-        return response
 
 
 class ResponseStream(_Proxy):

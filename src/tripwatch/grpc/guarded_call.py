@@ -31,10 +31,12 @@ class GuardedCall:
         streams: Whether the response is a stream.
         idle_timeout: The breaker's timeout, if it limits each wait and is not the deadline.
         timeout_details: Empty until `idle_timeout` runs out. Then, the text of the caller's error.
+        is_awaited: Whether an asyncio caller is waiting for the response, and will report the end.
     """
 
     idle_timeout: float | None = None
     timeout_details = ""
+    is_awaited = False
     _is_waiting = True
     _stop_timer: Callable[[], object] | None = None
     _cancel_rpc: Callable[[], object] | None = None
@@ -121,11 +123,14 @@ class GuardedCall:
 
     def returned(self, response: object) -> None:
         """It ended with OK. `response` is looked at only if `permit.judges_results`."""
-        self._ended(_OK)
-        if self.streams:
-            self.permit.succeed()
+        if self._stop_timer is not None:
+            self._clear_timer()
+        permit = self.permit
+        permit.set_attributes(_OK)
+        if permit.judges_results and not self.streams:
+            permit.record_result(response)
         else:
-            self.permit.record_result(response)
+            permit.succeed()
 
     def cancelled(self) -> None:
         """It was cancelled on this side, by the caller or by `idle_timeout`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import grpc
 
@@ -45,27 +45,26 @@ class Rules(TypedDict, total=False):
     bypass: Iterable[str]
 
 
-class Route(NamedTuple):
-    path: str
-    service: str
-    method: str
-    attributes: Fields
-
-
 class Router:
-    def __init__(self, breakers: Breakers, rules: Rules, server: Fields | None = None) -> None:
+    """`server` describes the target on spans, and `prefix` begins each service's key."""
+
+    def __init__(
+        self, breakers: Breakers, rules: Rules, server: Fields | None = None, prefix: str = ""
+    ) -> None:
         check_breakers(breakers)
         known_options(rules, Rules.__annotations__)
         is_group = isinstance(breakers, BreakerGroup)
         if "key" in rules and not is_group:
             raise ValueError("key picks a member of a group; give a BreakerGroup, or leave key out")
         self._breakers: Any = breakers
-        self._key = _check_key(rules.get("key", "service")) if is_group else None
+        self._key: Any = _check_key(rules.get("key", "service")) if is_group else None
         codes = rules.get("failure_codes")
         self._failure_codes = None if codes is None else _check_codes(codes)
         bypass = _members("bypass", rules.get("bypass", DEFAULT_BYPASS), str, "'shop.Stock/Watch'")
         unguarded = {name.strip("/") for name in bypass}
-        self._route = lru_cache(maxsize=1024)(partial(_route, unguarded, server or {}))
+        self._route = lru_cache(maxsize=1024)(
+            partial(_route, unguarded, server or {}, self._key, prefix)
+        )
 
     def admit(
         self, details: Any, streams: bool, start_timer: StartTimer | None
@@ -77,17 +76,20 @@ class Router:
         route = self._route(details.method)
         if route is None:
             return None
+        path, key, attributes = route
         if self._key is None:
             breaker = self._breakers
-        elif isinstance(self._key, str):
-            breaker = self._breakers[route.service if self._key == "service" else route.method]
+        elif key is not None:
+            breaker = self._breakers[key]
         else:
-            breaker = self._breakers[self._key(copy_details(details, route.path, details.timeout))]
-        codes = self._failure_codes
-        return GuardedCall(breaker, route.attributes, details, streams, codes, start_timer)
+            breaker = self._breakers[self._key(copy_details(details, path, details.timeout))]
+        return GuardedCall(breaker, attributes, details, streams, self._failure_codes, start_timer)
 
 
-def _route(unguarded: set[str], server: Fields, path: str | bytes) -> Route | None:
+def _route(
+    unguarded: set[str], server: Fields, key_by: Key | None, prefix: str, path: str | bytes
+) -> tuple[str, str | None, Fields] | None:
+    """A method's path, its key unless a function picks that, and its attributes."""
     if isinstance(path, bytes):  # It is bytes in asyncio, and str in sync gRPC.
         path = path.decode(errors="replace")
     method = path.lstrip("/")
@@ -95,7 +97,8 @@ def _route(unguarded: set[str], server: Fields, path: str | bytes) -> Route | No
     if service in unguarded or method in unguarded:
         return None
     attributes = {"rpc.system.name": "grpc", "rpc.method": printable(method), **server}
-    return Route(path, service, method, attributes)
+    key = prefix + service if key_by == "service" else method if key_by == "method" else None
+    return path, key, attributes
 
 
 def _check_key(key: Key) -> Key:

@@ -5,6 +5,7 @@ from contextvars import copy_context
 from typing import Any, Unpack
 
 import grpc
+from grpc import RpcError
 
 from tripwatch import RejectedError
 from tripwatch.adapter import Breakers, recast
@@ -34,7 +35,7 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
                 rpc = continuation(guarded.details, request)
                 if streams and not hasattr(rpc, "add_done_callback"):
                     return LazyStream(rpc, guarded, copy_context())
-            if isinstance(rpc, grpc.RpcError) and not isinstance(rpc, grpc.Future):
+            if isinstance(rpc, RpcError) and not isinstance(rpc, grpc.Future):
                 raise rpc  # gRPC returns an inner interceptor's own error as if it were a call.
             if streams or not rpc.done():
                 return PendingCall(rpc, guarded)

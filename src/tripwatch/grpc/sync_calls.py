@@ -18,7 +18,8 @@ def judge_finished(guarded: GuardedCall, rpc: Any) -> None:
         return guarded.cancelled()
     if error is not None:
         return guarded.raised(error)
-    return guarded.returned(None if guarded.streams else rpc.result())
+    needs_response = guarded.permit.judges_results and not guarded.streams
+    return guarded.returned(rpc.result() if needs_response else None)
 
 
 class CallProxy:

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import Any
 
@@ -76,33 +76,57 @@ class BreakerMiddleware:
         breakers, outer = self._router.breakers, getattr(request, _ADMITTED_BY, ())
         if breakers in outer:
             return await handler(request)
-        url = request.url
-        exchange = _Exchange(self._router, request, request.method, url.scheme, url.host, url.port)
+        setattr(request, _ADMITTED_BY, (*outer, breakers))
         try:
-            setattr(request, _ADMITTED_BY, (*outer, breakers))
-            with exchange.permit.active():
-                # Most requests need neither hooks nor a timer, which would double our cost.
-                if (
-                    exchange.timeout is None
-                    and isinstance(request.body, _IN_MEMORY)
-                    and not internals.must_wait_for_pool(request)
-                ):
-                    response = await handler(request)
-                else:
-                    response = await _send_watched(request, handler, exchange)
-        except BaseException as error:
-            exchange.record_error(error)
-            raise
+            return await send_guarded(self._router, _raise, request, handler)
         finally:
             setattr(request, _ADMITTED_BY, outer)
-        is_complete = response.content.is_eof()
-        connection = None if is_complete else response.connection
-        if connection and exchange.timeout is not None:
-            _limit_body(response, connection, exchange)
-        exchange.record_head(response, response.status, response.headers, is_complete)
-        if exchange.awaits_body and connection:
-            _watch_body(response, connection, exchange)
-        return response
+
+
+async def send_guarded(
+    router: Router,
+    on_fault: Callable[[Exception], None],
+    request: aiohttp.ClientRequest,
+    handler: aiohttp.ClientHandlerType,
+) -> aiohttp.ClientResponse:
+    """Call `handler` through the breaker that `router` chooses. Our own errors go to `on_fault`."""
+    try:
+        url = request.url
+        exchange = _Exchange(router, request, request.method, url.scheme, url.host, url.port)
+        # Most requests need neither hooks nor a timer, which would double our cost.
+        is_plain = (
+            exchange.timeout is None
+            and isinstance(request.body, _IN_MEMORY)
+            and not internals.must_wait_for_pool(request)
+        )
+    except tripwatch.RejectedError:
+        raise
+    except Exception as fault:
+        on_fault(fault)
+        return await handler(request)
+    try:
+        with exchange.permit.active():
+            response = await (
+                handler(request) if is_plain else _send_watched(request, handler, exchange)
+            )
+    except BaseException as error:
+        try:
+            exchange.record_error(error)
+        except Exception as fault:
+            on_fault(fault)
+        raise
+    try:
+        if response.content.is_eof():
+            exchange.record_head(response, response.status, response.headers, True)
+        else:
+            _follow_body(response, exchange)
+    except Exception as fault:
+        on_fault(fault)
+    return response
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def is_guarded(session: aiohttp.ClientSession) -> bool:
@@ -181,6 +205,15 @@ class _UploadWriter(Proxy):
 
 
 # The response body
+
+
+def _follow_body(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
+    connection = response.connection
+    if connection and exchange.timeout is not None:
+        _limit_body(response, connection, exchange)
+    exchange.record_head(response, response.status, response.headers, False)
+    if exchange.awaits_body and connection:
+        _watch_body(response, connection, exchange)
 
 
 def _limit_body(response: Any, connection: Any, exchange: Exchange) -> None:

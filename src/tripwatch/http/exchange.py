@@ -9,6 +9,8 @@ and may last as long as it likes.
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -35,6 +37,9 @@ LATE_BODY = "the body did not come within the breaker's timeout"
 
 Key: TypeAlias = Callable[[Any], Hashable]
 """Takes the client's own request object, and returns the key of a group's member."""
+
+in_async_transport = ContextVar("in_async_transport", default=False)
+"""True while an async httpx transport sends a guarded request, which it may do through aiohttp."""
 
 # A healthy server may need longer than this many seconds to accept a connection.
 _SHORT_CONNECT_TIMEOUT = 0.05
@@ -97,15 +102,24 @@ class Router:
                 f"failure_statuses={failure_statuses!r} is not a set of HTTP statuses; "
                 "give one such as {502, 503, 504}"
             )
-        self.breakers, self._key = breakers, key
+        self.breakers: Any = breakers
+        self.key = key
+        self.breaker = breakers if isinstance(breakers, CircuitBreaker) else None
         self.failure_statuses = frozenset(failure_statuses)
 
-    def breaker_for(self, request: object, host: str, port: int) -> CircuitBreaker:
-        if isinstance(self.breakers, CircuitBreaker):
-            return self.breakers
-        if self._key is not None:
-            return self.breakers[self._key(request)]
-        return self.breakers[f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
+
+@lru_cache(maxsize=1024)
+def _describe(
+    method: str | None, scheme: str, host: str | None, port: int | None
+) -> tuple[str, Fields]:
+    """A request's default key and its attributes."""
+    host, port = host or "", port or _DEFAULT_PORTS.get(scheme, 0)
+    attributes: Fields = {
+        "http.request.method": method if method in _KNOWN_METHODS else "_OTHER",
+        "server.address": host,
+        "server.port": port,
+    }
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}", attributes
 
 
 class Exchange:
@@ -128,25 +142,21 @@ class Exchange:
         host: str | None,
         port: int | None,
     ) -> None:
-        host, port = host or "", port or _DEFAULT_PORTS.get(scheme, 0)
-        attributes: Fields = {
-            "http.request.method": method if method in _KNOWN_METHODS else "_OTHER",
-            "server.address": host,
-            "server.port": port,
-        }
+        key, attributes = _describe(method, scheme, host, port)
         # The breaker is kept, since its group may drop it while the request is under way.
-        self._breaker = router.breaker_for(request, host, port)
+        self._breaker = breaker = (
+            router.breaker or router.breakers[key if router.key is None else router.key(request)]
+        )
         try:
-            self.permit = self._breaker.admit(attributes, handles_timeout=True)
+            self.permit = permit = breaker.admit(attributes, handles_timeout=True)
         except RejectedError as rejection:
-            raise self._recast(rejection, request, host, port) from None
-        self.timeout = self.permit.timeout
-        self._failure_statuses = router.failure_statuses
-        self._waiting_since = monotonic()
+            raise self._recast(rejection, request, attributes) from None
+        self.timeout, self._router, self._waiting_since = permit.timeout, router, monotonic()
 
-    def _recast(self, rejection: RejectedError, request: object, host: str, port: int) -> Any:
+    def _recast(self, rejection: RejectedError, request: object, attributes: Fields) -> Any:
         error: Any = recast(rejection, *self.rejections)
-        error.request, error.host, error.port = request, host, port
+        error.request = request
+        error.host, error.port = attributes["server.address"], attributes["server.port"]
         return error
 
     @property
@@ -210,7 +220,7 @@ class Exchange:
         """Judge the status and headers. `awaits_body` then says whether the body will decide."""
         permit = self.permit
         permit.set_attributes({"http.response.status_code": status})
-        if status in self._failure_statuses:
+        if status in self._router.failure_statuses:
             permit.fail(None, retry_after(headers), error_type=str(status))
             return
         is_final = is_complete or status == 101  # What follows an upgrade is not HTTP.

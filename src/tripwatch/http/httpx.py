@@ -10,9 +10,9 @@ from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import tripwatch
-from tripwatch.adapter import Breakers, needs_extra
+from tripwatch.adapter import Breakers, needs_extra, run_outside_gc
 from tripwatch.http import internals
-from tripwatch.http.exchange import FAILURE_STATUSES, Key, Rejection, Router
+from tripwatch.http.exchange import FAILURE_STATUSES, Key, Rejection, Router, in_async_transport
 from tripwatch.http.httpx_exchange import HttpxExchange, Library
 
 __all__ = [
@@ -211,8 +211,13 @@ async def async_send_guarded(
 ) -> httpx.Response:
     """`send_guarded` for an async transport."""
     exchange = HttpxExchange(router, _library_of(request.__class__), request)
-    with exchange, exchange.permit.active():
-        response = await send(request)
+    was_inside = in_async_transport.get()
+    in_async_transport.set(True)
+    try:
+        with exchange, exchange.permit.active():
+            response = await send(request)
+    finally:
+        run_outside_gc(in_async_transport.set, was_inside)
     exchange.follow(response)
     return response
 

@@ -52,10 +52,10 @@ def middlewares_of(session: Any) -> Iterable[object]:
 
 
 def must_wait_for_pool(request: Any) -> bool:
-    connector = request.session.connector
-    # The key is costly to build, and is read only if there is a limit for each host.
-    key = request.connection_key if connector.limit_per_host else None
-    return bool(connector._available_connections(key) <= 0)
+    connector = request._session._connector
+    if connector._limit_per_host:  # The key is costly to build, and only this limit needs it.
+        return bool(connector._available_connections(request.connection_key) <= 0)
+    return bool(0 < connector._limit <= len(connector._acquired))
 
 
 def traces_of(request: Any) -> list[Any]:

@@ -56,16 +56,16 @@ class Logs:
     def __init__(self, logger: Any = None) -> None:
         self.logger = logger
         self._global_logger = structlog.get_logger(SCOPE)
-        self._filter: tuple[object, object, int] = (None, None, 0)
-        """A logger, structlog's wrapper class when it was bound, and the lowest level it took."""
+        # The lowest level that the logger took when it was last bound, and structlog's wrapper
+        # class at that time.
+        self._lowest, self._wrapper = 0, None
 
     def logger_for(self, level: int) -> Any:
         """The logger to write to, or None if it would drop a record of this level."""
-        given = self.logger
         # Most records are dropped, and this finds out for much less than binding costs.
-        bound, wrapper, lowest = self._filter
-        if level < lowest and bound is given and wrapper is get_config()["wrapper_class"]:
+        if level < self._lowest and self._wrapper is get_config()["wrapper_class"]:
             return None
+        given = self.logger
         # Until it is configured, structlog prints everything to stdout.
         if given is None and not is_configured():
             return stdlib_logger if stdlib_logger.isEnabledFor(level) else None
@@ -73,7 +73,7 @@ class Logs:
             return given if given.isEnabledFor(level) else None
         wrapper = get_config()["wrapper_class"]
         logger = (self._global_logger if given is None else given).bind()
-        self._filter = given, wrapper, _LEVEL_OF_WRAPPER.get(type(logger), 0)
+        self._lowest, self._wrapper = _LEVEL_OF_WRAPPER.get(type(logger), 0), wrapper
         try:
             # The class is asked, since a generic bound logger answers to any name by logging.
             return logger if type(logger).is_enabled_for(logger, level) else None
