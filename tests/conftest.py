@@ -1,8 +1,15 @@
+import gc
+
 import pytest
 
 from tests.support import fail
 from tripwatch import CircuitBreaker, ConsecutiveFailures
 from tripwatch.testing import FakeClock, capture_telemetry
+
+
+def pytest_collection_finish():
+    """Keeps the collector away from all that is imported, which makes each `gc.collect` quick."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

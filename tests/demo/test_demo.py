@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from xml.etree import ElementTree
 
@@ -56,6 +57,14 @@ def collector():
         yield server
 
 
+@pytest.fixture(scope="module")
+def long_run_on_a_terminal():
+    """It goes on in the background, since it mostly waits."""
+    with ThreadPoolExecutor(1) as background:
+        yield background.submit(on_a_terminal, duration=12, columns=80)
+
+
+@pytest.mark.usefixtures("long_run_on_a_terminal")
 def test_a_plain_install_shows_the_whole_story(collector, tmp_path):
     env = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
@@ -109,8 +118,8 @@ def test_a_narrow_terminal_is_shown_where_a_line_was_cut():
     assert re.search(r"circuit +guards a.*…", ending)
 
 
-def test_a_terminal_gets_a_live_timeline_that_fits_and_is_given_back():
-    live, ending = on_a_terminal(duration=12, columns=80)
+def test_a_terminal_gets_a_live_timeline_that_fits_and_is_given_back(long_run_on_a_terminal):
+    live, ending = long_run_on_a_terminal.result()
     assert "\x1b[?25h" in live[-20:] + ending, "the cursor is still hidden"
     live, ending = (re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", part) for part in (live, ending))
     assert len(set(re.findall(r"^stock +([▁▃▆]+)", live, re.M))) > 10

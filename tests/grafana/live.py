@@ -12,6 +12,9 @@ import yaml
 
 from tests.support import eventually, free_port, require
 
+# Loading certificates is slow, and there is no TLS here.
+PLAIN = {"trust_env": False, "verify": False}
+
 
 @contextlib.contextmanager
 def running(command, **options):
@@ -59,7 +62,7 @@ def server(program, folder, config, *flags):
     def ready():
         assert process.poll() is None, f"{program} has exited"
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"http://{address}/-/ready", trust_env=False).is_success
+            return httpx.get(f"http://{address}/-/ready", **PLAIN).is_success
 
     with running([*command, "--log.level=warn"]) as process:
         eventually(ready)
@@ -79,7 +82,7 @@ def prometheus(folder, job, targets, **config):
 
 class Prometheus:
     def __init__(self, url):
-        self._client = httpx.Client(base_url=f"{url}/api/v1/", trust_env=False, timeout=60)
+        self._client = httpx.Client(base_url=f"{url}/api/v1/", timeout=60, **PLAIN)
 
     def get(self, path, **params):
         response = self._client.get(path, params=params)

@@ -1,12 +1,11 @@
 """Drives a real breaker through minutes of fake time, and asks promtool about its samples."""
 
 import contextlib
+import json
 import subprocess
 from functools import partial
 
-import yaml
-
-from tests.grafana.board import RULES, RULES_FILE
+from tests.grafana.board import RULES
 from tests.grafana.simulation import Process, Simulation, series_text
 from tests.support import require
 from tripwatch import RejectedError
@@ -83,8 +82,13 @@ def promtool_test(folder, series, interval, expectations=(), alerts=()):
         "promql_expr_test": list(expectations),
         "alert_rule_test": list(alerts),
     }
-    document = {"rule_files": [str(RULES_FILE)], "evaluation_interval": "15s", "tests": [test]}
-    (folder / "test.yaml").write_text(yaml.safe_dump(document))
+    # Evaluating rules is most of promtool's time, so it gets only those that are asked about.
+    asked = str([expectations, alerts])
+    group = {"name": "tripwatch", "rules": [rule for rule in RULES if rule["alert"] in asked]}
+    document = {"rule_files": ["rules.yaml"], "evaluation_interval": "15s", "tests": [test]}
+    # JSON is YAML too, and is far quicker to write.
+    (folder / "rules.yaml").write_text(json.dumps({"groups": [group]}))
+    (folder / "test.yaml").write_text(json.dumps(document))
     run = subprocess.run(
         ["promtool", "test", "rules", folder / "test.yaml"], capture_output=True, text=True
     )

@@ -12,9 +12,9 @@ from tests.support import eventually
 
 
 def hurried(text):
-    """The same rule, with each minute lasting a second."""
-    text = re.sub(r"\b(\d+)s\b", lambda match: f"{int(match[1]) * 1000 // 60}ms", text)
-    return re.sub(r"\b(\d+)m\b", r"\1s", text)
+    """The same rule, with each minute lasting half a second."""
+    text = re.sub(r"\b(\d+)s\b", lambda match: f"{int(match[1]) * 500 // 60}ms", text)
+    return re.sub(r"\b(\d+)m\b", lambda match: f"{int(match[1]) * 500}ms", text)
 
 
 def test_the_open_alert_reaches_a_webhook_firing_and_then_resolved(tmp_path):

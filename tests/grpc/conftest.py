@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from tests.grpc.forms import resolved
+from tests.grpc.forms import channels_to, resolved
 from tests.grpc.server import Server
 from tripwatch import Permit
 
@@ -38,12 +38,6 @@ async def closing():
 
 
 @pytest.fixture
-def open_channel(form, server, closing):
-    """Our channel to the server, or without a breaker a bare one."""
-
-    def open_channel(breakers=None, **options):
-        if breakers is None:
-            return closing(form.grpc.insecure_channel(server.target, **options))
-        return closing(form.ours.insecure_channel(server.target, breakers, **options))
-
-    return open_channel
+async def open_channel(form, server):
+    async with channels_to(form, server) as open_channel:
+        yield open_channel

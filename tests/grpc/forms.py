@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from functools import wraps
 from typing import NamedTuple
 
 import grpc
@@ -10,6 +12,7 @@ import pytest
 
 import tripwatch.grpc
 from tests.contract import MARKER, call_logs
+from tests.grpc.server import Server
 from tripwatch import RejectedError
 
 
@@ -118,6 +121,54 @@ def forms(*conditions, among=FORMS):
     """Run a test for each form that meets the conditions."""
     chosen = [form for form in among if all(condition(form) for condition in conditions)]
     return pytest.mark.parametrize("form", chosen, ids=str)
+
+
+@asynccontextmanager
+async def channels_to(form, server):
+    """Gives a function that opens our channel, or without a breaker a bare one. All are closed."""
+    opened = []
+
+    def open_channel(breakers=None, **options):
+        if breakers is None:
+            opened.append(form.grpc.insecure_channel(server.target, **options))
+        else:
+            opened.append(form.ours.insecure_channel(server.target, breakers, **options))
+        return opened[-1]
+
+    try:
+        yield open_channel
+    finally:
+        for channel in opened:
+            await resolved(channel.close())
+
+
+def at_once(*conditions):
+    """Run a test that waits out real time for these forms together, each with its own server."""
+    chosen = [form for form in FORMS if all(condition(form) for condition in conditions)]
+
+    def decorate(test):
+        async def run_one(form, fixtures):
+            try:
+                with Server() as server:
+                    async with channels_to(form, server) as open_channel:
+                        await test(form, server, open_channel, **fixtures)
+            except BaseException as error:
+                error.add_note(f"with the form {form}")
+                raise
+
+        @wraps(test)
+        async def run(**fixtures):
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(chosen)))
+            async with asyncio.TaskGroup() as tasks:
+                for form in chosen:
+                    one = run_one(form, fixtures)
+                    tasks.create_task(one if form.is_aio else asyncio.to_thread(asyncio.run, one))
+
+        # pytest must not fill in the first three, which are `form`, `server` and `open_channel`.
+        run.__signature__ = inspect.Signature([*inspect.signature(test).parameters.values()][3:])
+        return run
+
+    return decorate
 
 
 async def resolved(value):

@@ -11,9 +11,10 @@ import structlog
 from grpc import StatusCode
 
 from tests.contract import call_logs, call_spans
-from tests.grpc.forms import UNARY, forms, reported, resolved, until
+from tests.grpc.forms import UNARY, at_once, forms, reported, resolved, until
 from tests.support import counts, fail
 from tripwatch import CircuitBreaker, CircuitOpenError
+from tripwatch.testing import FakeClock
 
 futures = forms(lambda form: form.style == "future")
 streams = forms(lambda form: form.streams)
@@ -79,9 +80,9 @@ async def test_an_endless_stream_passes_as_a_probe_at_its_first_message(
     assert counts(breaker) == {"failure": 3, "ignored": 1}
 
 
-@streams
+@at_once(lambda form: form.streams)
 async def test_a_deadline_that_ends_a_stream_which_delivered_is_ignored(
-    form, open_channel, make_breaker
+    form, server, open_channel, make_breaker
 ):
     breaker = make_breaker()
     with pytest.raises(grpc.RpcError) as raised:
@@ -167,11 +168,11 @@ async def test_the_shorter_deadline_is_sent(
     assert "secret" in server.calls[0].metadata
 
 
-@forms()
+@at_once()
 async def test_the_breakers_timeout_ends_the_wait_for_a_hung_server(
-    form, server, open_channel, make_breaker, clock
+    form, server, open_channel, make_breaker
 ):
-    breaker = make_breaker()
+    breaker = make_breaker(clock=(clock := FakeClock()))
     channel = open_channel(breaker)
     breaker.call(clock.advance, 5)  # Our own timeout counts even if calls usually take longer.
     breaker.reconfigure(timeout=0.2)
@@ -205,15 +206,15 @@ async def test_a_first_message_that_races_the_timeout_never_cancels_the_caller(
         await form.finish(watch(b"stall"), [])
 
 
-@streams
+@at_once(lambda form: form.streams)
 async def test_the_breakers_timeout_does_not_cut_a_stream_short(
     form, server, open_channel, make_breaker
 ):
-    breaker = make_breaker(timeout=0.5)
+    breaker = make_breaker(timeout=1)
     call = await form.start(open_channel(breaker), "stall")
     await until(lambda: server.calls)
     await form.read(call)
-    threading.Timer(0.6, server.calls[0].resume.set).start()
+    threading.Timer(1.1, server.calls[0].resume.set).start()
     assert await form.finish(call, []) == [b"last"]
     assert counts(breaker) == {"success": 1}
 

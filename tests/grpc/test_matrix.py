@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import pickle
 import threading
+from functools import partial
 
 import grpc
 import pytest
@@ -12,9 +13,10 @@ from grpc import StatusCode
 from grpc_status import rpc_status
 
 from tests.contract import call_logs, call_spans
-from tests.grpc.forms import FORMS, forms, reported, resolved, until
+from tests.grpc.forms import FORMS, at_once, forms, reported, resolved, until
 from tests.support import counts, fail, free_port
 from tripwatch import CircuitOpenError, ConcurrencyLimitError
+from tripwatch.testing import CapturedTelemetry
 
 
 async def observe(script, channel):
@@ -29,22 +31,24 @@ async def observe(script, channel):
     return received, StatusCode.OK
 
 
-@pytest.fixture
-def check(open_channel, make_breaker, signals):
-    async def check(script, outcome, **options):
-        breaker = make_breaker()
-        bare = await observe(script, open_channel(**options))
-        channel = open_channel(breaker, **options)
-        assert await observe(script, channel) == bare
-        await reported(signals)
-        await resolved(channel.close())
-        assert (counts(breaker), breaker.snapshot().active) == ({outcome: 1}, 0)
-        [span] = call_spans(signals)
-        assert span.attributes["circuit_breaker.outcome"] == outcome
-        assert signals.logs == call_logs(signals)  # No fault of ours was logged.
-        return bare, span
+async def compare(open_channel, make_breaker, script, outcome, **options):
+    signals = CapturedTelemetry()
+    breaker = make_breaker(telemetry=signals.telemetry)
+    bare = await observe(script, open_channel(**options))
+    channel = open_channel(breaker, **options)
+    assert await observe(script, channel) == bare
+    await reported(signals)
+    await resolved(channel.close())
+    assert (counts(breaker), breaker.snapshot().active) == ({outcome: 1}, 0)
+    [span] = call_spans(signals)
+    assert span.attributes["circuit_breaker.outcome"] == outcome
+    assert signals.logs == call_logs(signals)  # No fault of ours was logged.
+    return bare, span
 
-    return check
+
+@pytest.fixture
+def check(open_channel, make_breaker):
+    return partial(compare, open_channel, make_breaker)
 
 
 def whole_call(form, behaviour, requests=lambda: None, **options):
@@ -94,10 +98,10 @@ async def test_an_error_in_mid_stream_is_a_failure(form, check):
     assert (len(received), status) == (int(form.streams), StatusCode.DATA_LOSS)
 
 
-@forms()
-async def test_a_deadline_is_a_timeout(form, check):
-    timeout = 1 if form.style == "write" else 0.2  # Writing must be over by then.
-    (_, status), _ = await check(whole_call(form, "hang", timeout=timeout), "timeout")
+@at_once()
+async def test_a_deadline_is_a_timeout(form, server, open_channel, make_breaker):
+    script = whole_call(form, "hang", timeout=1)  # Writing must be over by then.
+    (_, status), _ = await compare(open_channel, make_breaker, script, "timeout")
     assert status is StatusCode.DEADLINE_EXCEEDED
 
 
@@ -132,15 +136,17 @@ async def test_a_dropped_sync_call_is_cancelled_on_the_server(form, server, chec
     assert status is StatusCode.OK
 
 
-@forms(lambda form: form.is_aio and form.streams)
 @pytest.mark.parametrize("reads", [0, 1])
-async def test_an_abandoned_aio_stream_settles_at_its_deadline(form, check, reads):
+@at_once(lambda form: form.is_aio and form.streams)
+async def test_an_abandoned_aio_stream_settles_at_its_deadline(
+    form, server, open_channel, make_breaker, reads
+):
     async def script(channel, received):
         call = await form.start(channel, "flood", timeout=0.2 + reads)
         for _ in range(reads):
             await form.read(call)
 
-    await check(script, "ignored")
+    await compare(open_channel, make_breaker, script, "ignored")
 
 
 @forms(lambda form: not form.blocks)

@@ -9,15 +9,15 @@ import pytest
 from grpc import StatusCode
 
 from tests.contract import call_spans
-from tests.grpc.forms import forms, reported, resolved, until
+from tests.grpc.forms import at_once, forms, reported, resolved, until
 from tests.support import counts
 
 uploads = forms(lambda form: form.shape == "stream_unary")
 aio_upload = forms(lambda form: str(form) == "aio-stream_unary-await")
 
 
-@forms(lambda form: form.shape == "stream_unary" and form.style != "with_call")
-async def test_the_timeout_does_not_cut_an_upload_short(form, open_channel, make_breaker):
+@at_once(lambda form: form.shape == "stream_unary" and form.style != "with_call")
+async def test_the_timeout_does_not_cut_an_upload_short(form, server, open_channel, make_breaker):
     def requests():
         yield b"succeed"
         time.sleep(1.1)

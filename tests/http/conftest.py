@@ -1,4 +1,3 @@
-import gc
 import os
 import socket
 import ssl
@@ -75,11 +74,3 @@ def aws_client(aws_environment, server):
 async def client_for(request):
     async with clients_of(request.param) as client_for:
         yield client_for
-
-
-@pytest.fixture
-def quick_collections():
-    """Keeps `gc.collect` away from what was made before the test, such as all the SDKs."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

@@ -259,7 +259,6 @@ async def test_a_response_closed_unread_is_a_success(client_for, server, make_br
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.usefixtures("quick_collections")
 async def test_a_response_dropped_unread_gives_its_place_back(client_for, server, make_breaker):
     breaker = make_breaker()
     await client_for(breaker).start(server.url)
