@@ -186,6 +186,7 @@ class Call(TracedCall):
                 self.engine.emitter.fault,
                 outcome,
                 self.engine.latency.is_too_short,
+                self.engine.clock() - self.started,
             ) or Verdict(self.judge_cancellation())
         finally:
             if verdict.outcome is SUCCESS:

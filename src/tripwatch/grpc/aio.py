@@ -41,6 +41,7 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
             time_remaining.note_timeout(details.timeout)
         if guarded is None:
             return await continuation(details, request)
+        guarded.request = None if uploads else request
         try:
             with guarded.permit.active():
                 if uploads:

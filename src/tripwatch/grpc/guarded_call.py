@@ -29,6 +29,7 @@ class GuardedCall:
     Attributes:
         details: What to send, with the breaker's timeout if that is to be the deadline.
         streams: Whether the response is a stream.
+        request: What is sent. Its size can show that a status is the client's fault.
         idle_timeout: The breaker's timeout, if it limits each wait and is not the deadline.
         timeout_details: Empty until `idle_timeout` runs out. Then, the text of the caller's error.
         is_awaited: Whether an asyncio caller is waiting for the response, and will report the end.
@@ -37,6 +38,7 @@ class GuardedCall:
     idle_timeout: float | None = None
     timeout_details = ""
     is_awaited = False
+    request: object = None
     _is_waiting = True
     _stop_timer: Callable[[], object] | None = None
     _cancel_rpc: Callable[[], object] | None = None
@@ -165,7 +167,7 @@ class GuardedCall:
             return self.cancelled()
         self._ended(_STATUS_FIELDS[code])
         permit, name = self.permit, code.name
-        if is_grpc_client_fault(name, details, self.details.metadata):
+        if is_grpc_client_fault(name, details, self.details.metadata, self.request):
             return permit.ignore(error, error_type=name)
         wait = grpc_retry_after(error.trailing_metadata())
         if code is not StatusCode.DEADLINE_EXCEEDED:

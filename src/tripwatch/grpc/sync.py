@@ -29,6 +29,7 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
             return recast(error, CircuitOpenRpcError, ConcurrencyLimitRpcError)
         if guarded is None:
             return continuation(details, request)
+        guarded.request = None if uploads else request
         try:
             with guarded.permit.active():
                 request = watch_requests(request, guarded) if uploads else request
