@@ -15,12 +15,7 @@ from tripwatch.breaker.functions import arun, decorate, run
 from tripwatch.breaker.metrics import INSTRUMENTS
 from tripwatch.breaker.permit import Guard, Permit
 from tripwatch.breaker.pickling import Picklable, live
-from tripwatch.breaker.settings import (
-    CHECKS,
-    DEFAULT_TRIP,
-    Changeable,
-    check_settings,
-)
+from tripwatch.breaker.settings import CHECKS, DEFAULT_TRIP, Changeable, Settings, check_settings
 from tripwatch.breaker.sharing import SharedCircuit, Store, on_new_circuit
 from tripwatch.breaker.signatures import Guarded, Method
 from tripwatch.breaker.timeouts import refuse_timeout
@@ -40,7 +35,7 @@ DEFAULT_TELEMETRY = Telemetry()
 
 # A decorated function holds only the engine, which is pickled by way of its breaker.
 _decorators: weakref.WeakKeyDictionary[Engine, bytes] = weakref.WeakKeyDictionary()
-copyreg.pickle(Engine, lambda engine: (getattr, (live[_decorators[engine]](), "_engine")))
+copyreg.pickle(Engine, lambda engine: (getattr, (live[_decorators[engine]], "_engine")))
 
 
 class Options(Changeable, total=False):
@@ -224,12 +219,12 @@ DEFAULTS = {
 }
 
 
-def check_options(options: Mapping[str, Any]) -> None:
+def check_options(options: Mapping[str, Any]) -> Settings:
     """Raise what the constructor would, without making a breaker."""
     checks.known_options(options, DEFAULTS)
     every = {**DEFAULTS, **options}
-    check_settings({option: every[option] for option in CHECKS})
-    _check_fixed_options(every["telemetry"], every["store"], every["clock"])
+    _check_fixed_options(every.pop("telemetry"), every.pop("store"), every.pop("clock"))
+    return check_settings(every)
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
@@ -256,7 +251,8 @@ def _not_a_function(value: object) -> TypeError:
 
 def breakers() -> list[CircuitBreaker]:
     """The live breakers, oldest first."""
-    return [each for ref in live.copy().values() if isinstance(each := ref(), CircuitBreaker)]
+    # Unlike iterating, `valuerefs` is safe while other threads make breakers.
+    return [each for ref in live.valuerefs() if isinstance(each := ref(), CircuitBreaker)]
 
 
 def live_circuits() -> list[SharedCircuit]:

@@ -110,8 +110,7 @@ class BreakerGroup(Picklable):
 
     def reconfigure(self, **options: Unpack[Changeable]) -> None:
         """Change options for all present and later members. If one is bad, nothing changes."""
-        every = {**DEFAULTS, **self._options}
-        check_settings(options, check_settings({option: every[option] for option in CHECKS}))
+        check_settings(options, check_options(self._options))
         self._apply_settings((self._options | options, self._patterns), also=options)
 
     def _apply_settings(

@@ -15,23 +15,10 @@ from tripwatch._fork import ForkSafeLock
 
 MAX_COPIES = 1024
 
-# This is a plain dict, because a copy of it is atomic while other threads make breakers.
-live: dict[bytes, "weakref.ref[Picklable]"] = {}
+live: weakref.WeakValueDictionary[bytes, "Picklable"] = weakref.WeakValueDictionary()
 _copies: OrderedDict[bytes, "Picklable"] = OrderedDict()
 """Keeps the copies that were used last alive between tasks."""
 _restoring = ForkSafeLock()
-
-
-class _Reference(weakref.ref["Picklable"]):
-    """It holds its own key in `live`, which takes far less memory than a callback for each."""
-
-    __slots__ = ("token",)
-    token: bytes
-
-
-def _forget(reference: Any, table: dict[bytes, Any] = live) -> None:
-    # `table` is bound here, since this can run at exit, after the module's names are cleared.
-    table.pop(reference.token, None)
 
 
 class Picklable:
@@ -41,9 +28,8 @@ class Picklable:
     """How often it was reconfigured, so that an old pickle cannot undo a newer one's settings."""
 
     def _register(self, token: bytes | None = None) -> None:
-        self._token = token = token or os.urandom(16)
-        live[token] = reference = _Reference(self, _forget)
-        reference.token = token
+        self._token = token or os.urandom(16)
+        live[self._token] = self
 
     def _pickle_state(self) -> tuple[type["Picklable"], dict[str, Any], Any]:
         """Its class, its fixed arguments, and what `_apply_settings` takes."""
@@ -79,8 +65,7 @@ class Picklable:
 
 def _restore(kind: Any, token: bytes, fixed: dict[str, Any], store: bytes) -> Picklable:
     with _restoring.value:
-        found = reference() if (reference := live.get(token)) else None
-        if found is None:
+        if (found := live.get(token)) is None:
             found = kind(**fixed, store=pickle.loads(store))
             live.pop(found._token)
             found._register(token)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias, TypedDict
+from typing import Annotated, Any, TypeAlias, TypedDict
 
 from tripwatch.breaker.classify import ErrorFilter, ErrorTest, as_test
 from tripwatch.core import checks
@@ -16,24 +16,6 @@ from tripwatch.core.states import StateChange
 DEFAULT_TRIP = Adaptive()
 
 Check: TypeAlias = Callable[[str, Any], object]
-
-
-class Changeable(TypedDict, total=False):
-    """The options that `reconfigure` takes. `CircuitBreaker` explains them."""
-
-    trip: TripRule
-    open_for: Backoff | Duration | None
-    probes: int | None
-    probe_timeout: Duration
-    failure_on: ErrorFilter
-    ignore: ErrorFilter
-    failure_if: Callable[[Any], object] | None
-    slow_after: Duration | None
-    timeout: Duration | None
-    max_concurrent: int | None
-    ramp_up: Duration | None
-    shadow: bool
-    on_state_change: Callable[[StateChange], object] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,20 +42,26 @@ def _optional(check: Check) -> Check:
     return lambda option, value: None if value is None else check(option, value)
 
 
+class Changeable(TypedDict, total=False):
+    """The options that `reconfigure` takes, each with its check. `CircuitBreaker` explains them."""
+
+    trip: Annotated[TripRule, _trip]
+    open_for: Annotated[Backoff | Duration | None, _optional(_open_for)]
+    probes: Annotated[int | None, _optional(checks.count)]
+    probe_timeout: Annotated[Duration, partial(checks.seconds, endless=True)]
+    failure_on: Annotated[ErrorFilter, as_test]
+    ignore: Annotated[ErrorFilter, as_test]
+    failure_if: Annotated[Callable[[Any], object] | None, _optional(checks.function)]
+    slow_after: Annotated[Duration | None, _optional(checks.seconds)]
+    timeout: Annotated[Duration | None, _optional(checks.seconds)]
+    max_concurrent: Annotated[int | None, _optional(checks.count)]
+    ramp_up: Annotated[Duration | None, _optional(checks.seconds)]
+    shadow: Annotated[bool, checks.flag]
+    on_state_change: Annotated[Callable[[StateChange], object] | None, _optional(checks.function)]
+
+
 CHECKS: dict[str, Check] = {
-    "trip": _trip,
-    "open_for": _optional(_open_for),
-    "probes": _optional(checks.count),
-    "probe_timeout": partial(checks.seconds, endless=True),
-    "failure_on": as_test,
-    "ignore": as_test,
-    "failure_if": _optional(checks.function),
-    "slow_after": _optional(checks.seconds),
-    "timeout": _optional(checks.seconds),
-    "max_concurrent": _optional(checks.count),
-    "ramp_up": _optional(checks.seconds),
-    "shadow": checks.flag,
-    "on_state_change": _optional(checks.function),
+    option: hint.__metadata__[0] for option, hint in Changeable.__annotations__.items()
 }
 
 
