@@ -2,12 +2,12 @@
 
 import math
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from tripwatch._gc import own_context, skipped_in_gc
+from tripwatch._threads import start_thread
 from tripwatch.core.phases import Transition
 from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, Mode, StateChange
 from tripwatch.core.totals import Totals
@@ -15,25 +15,6 @@ from tripwatch.telemetry.changes import StateChangeSpan
 from tripwatch.telemetry.emitter import Emitter
 
 ROUND_LOGGED_EVERY = 60.0
-
-
-class _WaitBudget:
-    """Collections wait for listeners a tenth of the time at most, however many breakers ask."""
-
-    MOST = 0.5
-
-    def __init__(self) -> None:
-        self._left, self._since = self.MOST, time.monotonic()
-
-    def wait_for(self, thread: threading.Thread) -> None:
-        began = time.monotonic()
-        left = min(self.MOST, self._left + (began - self._since) / 10)
-        thread.join(left)
-        self._since = time.monotonic()
-        self._left = max(0.0, left - (self._since - began))
-
-
-_wait_budget = _WaitBudget()
 
 
 class Outbox:
@@ -102,9 +83,7 @@ class Outbox:
             self.deliver()
         elif self.pending:
             with suppress(RuntimeError):  # No thread can start while the interpreter exits.
-                thread = threading.Thread(target=self.deliver, name="tripwatch", daemon=True)
-                thread.start()
-                _wait_budget.wait_for(thread)
+                start_thread(self.deliver)
 
     @skipped_in_gc
     def deliver(self) -> None:
