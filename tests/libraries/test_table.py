@@ -9,8 +9,6 @@ from tripwatch.breaker.libraries import LIBRARIES
 # Where a package's errors are defined, if not in the package itself.
 MODULES = {
     "aiohttp": ["aiohttp", "aiohttp.http"],
-    "azure": ["azure.core.exceptions"],
-    "boto3": ["boto3.exceptions"],
     "botocore": ["botocore.exceptions", "botocore.parsers"],
     "DB-API": ["sqlite3"],
     "django": ["django.core.exceptions", "django.http"],

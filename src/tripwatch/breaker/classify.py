@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.breaker.libraries import UNSTATED, cause_of, classify
+from tripwatch.breaker.libraries import UNSTATED, classify
 from tripwatch.breaker.libraries import Verdict as Verdict
 from tripwatch.core import checks
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, Outcome
@@ -81,7 +81,8 @@ def recognise(error: BaseException) -> Verdict | None:
     a group with an unknown member and no known failure.
     """
     verdicts = [
-        Verdict(IGNORED) if _rejection_in(chain) else _read(chain) for chain in _chains(error)
+        Verdict(IGNORED) if _rejection_in(chain) else _classify_chain(chain)
+        for chain in _chains(error)
     ]
     worst = max(verdicts, key=_severity)
     return None if None in verdicts and worst and worst.outcome is not FAILURE else worst
@@ -106,11 +107,6 @@ def find_rejection(error: BaseException) -> RejectedError | None:
         return error
     found = [_rejection_in(chain) for chain in _chains(error)]
     return found[0][0] if all(found) else None
-
-
-def is_rejection(error: BaseException) -> bool:
-    """Whether `find_rejection` finds one."""
-    return find_rejection(error) is not None
 
 
 def selects(test: ErrorTest, error: BaseException) -> bool:
@@ -155,7 +151,7 @@ _NO_CLASSES = ClassFilter()
 
 
 def _chains(error: BaseException) -> Iterable[Chain]:
-    if not isinstance(error, BaseExceptionGroup) and cause_of(error) is None:
+    if not isinstance(error, BaseExceptionGroup) and _cause_of(error) is None:
         return ((error,),)  # This is the usual case, and it needs no generator.
     return islice(_extend((error,)), MAX_CHAINS)
 
@@ -167,10 +163,20 @@ def _extend(chain: Chain) -> Iterator[Chain]:
     elif isinstance(last, BaseExceptionGroup):
         for member in last.exceptions:
             yield from _extend((*chain, member))
-    elif (cause := cause_of(last)) is None or id(cause) in map(id, chain):  # Causes can loop.
+    elif (cause := _cause_of(last)) is None or id(cause) in map(id, chain):  # Causes can loop.
         yield chain
     else:
         yield from _extend((*chain, cause))
+
+
+def _cause_of(error: BaseException) -> Exception | None:
+    """The error that this one explicitly wraps. A cancellation is not a cause."""
+    cause = error.__cause__
+    if cause is None:
+        # boto3's uploads and azure-core wrap an error without `raise ... from`.
+        is_upload = type(error).__name__ == "S3UploadFailedError"
+        cause = error.__context__ if is_upload else vars(error).get("inner_exception")
+    return cause if isinstance(cause, Exception) else None
 
 
 def _outermost(chain: Chain) -> BaseException:
@@ -203,7 +209,7 @@ def _judge_exception(
 ) -> Verdict:
     if outcome is None and failure_on is not is_failure_by_default:
         outcome, chain = _match(failure_on, chain)
-    known = _read(chain) or Verdict(FAILURE, _name(chain))
+    known = _classify_chain(chain) or Verdict(FAILURE, _name(chain))
     limit = took if known.callers_timeout == UNSTATED else known.callers_timeout
     if outcome is None and is_too_short and limit and limit < _TINY_TIMEOUT and is_too_short(limit):
         outcome = IGNORED
@@ -224,7 +230,7 @@ def _match(test: ErrorTest, chain: Chain) -> tuple[Outcome, Chain]:
     return SUCCESS, chain
 
 
-def _read(chain: Chain) -> Verdict | None:
+def _classify_chain(chain: Chain) -> Verdict | None:
     """The verdict on the outermost error that the table knows."""
     for error in chain:
         if known := classify(error):

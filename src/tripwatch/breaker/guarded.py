@@ -8,7 +8,7 @@ from typing import Any
 
 from tripwatch._gc import collecting, is_finalising
 from tripwatch.breaker.circuit import CircuitBreaker, breakers
-from tripwatch.breaker.classify import find_rejection, is_rejection, judge_error, recognise
+from tripwatch.breaker.classify import find_rejection, judge_error, recognise
 from tripwatch.breaker.engine import replaying
 from tripwatch.breaker.functions import Function, Run, ThreadedRun, is_kind, watching
 from tripwatch.breaker.streams import first_step
@@ -70,7 +70,7 @@ class GuardedFunction:
 
     def ignores(self, error: Exception) -> bool:
         """Whether one of its breakers is told to `ignore` this error."""
-        if is_rejection(error):
+        if find_rejection(error):
             return False
         for engine in (breaker._engine for breaker in self.breakers):
             said = judge_error(error, engine.settings.ignore, bool, engine.emitter.fault, SUCCESS)

@@ -8,7 +8,6 @@ import math
 from asyncio import CancelledError
 from collections.abc import Callable
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from tripwatch.breaker.grpc_statuses import grpc_retry_after, is_grpc_client_fault, is_grpc_failure
@@ -25,12 +24,6 @@ class Verdict(NamedTuple):
     retry_after: float = 0.0
     callers_timeout: float | None = None
     """For a caller's own limit that ran out: its seconds, or `UNSTATED` if the error lacks them."""
-
-
-class CauseAttribute(NamedTuple):
-    """For a library that wraps an error without `raise ... from`: where it keeps that error."""
-
-    attribute: str
 
 
 Reader: TypeAlias = Callable[[Any], Verdict | None]
@@ -203,7 +196,7 @@ def _redis_watch(error: Any) -> Verdict:
     return HEALTHY if error.args[0].startswith("Watched variable changed") else FAILED
 
 
-_HTTPX: dict[str, Verdict | Reader | CauseAttribute] = {
+_HTTPX: dict[str, Verdict | Reader] = {
     "RequestError": FAILED,
     "TimeoutException": _httpx_timeout,
     "PoolTimeout LocalProtocolError UnsupportedProtocol InvalidURL": CLIENT_FAULT,
@@ -211,7 +204,7 @@ _HTTPX: dict[str, Verdict | Reader | CauseAttribute] = {
 
 # For each top-level package, the names of its classes and what they mean. An error is looked up by
 # its class and then by each base class, until an entry can tell.
-LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
+LIBRARIES: dict[str, dict[str, Verdict | Reader]] = {
     "builtins": {
         # This covers urllib, azure-core, OpenAI, Anthropic, Starlette and the clients below.
         "Exception": _http,
@@ -251,9 +244,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
         "ConnectionError HTTPClientError ChecksumError ResponseParserError": FAILED,
         "ParamValidationError": CLIENT_FAULT,
     },
-    "boto3": {"S3UploadFailedError": CauseAttribute("__context__")},
     "google": {"GoogleAPICallError": _google},
-    "azure": {"AzureError": CauseAttribute("inner_exception")},
     "openai": {
         "APIError": _llm,
         "LengthFinishReasonError ContentFilterFinishReasonError": HEALTHY,
@@ -291,7 +282,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader | CauseAttribute]] = {
 def classify(error: BaseException) -> Verdict | None:
     """What the table says of this error by itself, or None if it does not know the error."""
     kind: type = type(error)
-    for entry in _entries(kind).judges:
+    for entry in _entries(kind):
         try:
             if verdict := entry if isinstance(entry, Verdict) else entry(error):
                 return verdict
@@ -300,38 +291,14 @@ def classify(error: BaseException) -> Verdict | None:
     return None
 
 
-def cause_of(error: BaseException) -> Exception | None:
-    """The error that this one explicitly wraps. A cancellation is not a cause."""
-    kind: type = type(error)
-    try:
-        cause = error.__cause__
-        if cause is None and (unwrap := _entries(kind).unwrap):
-            cause = unwrap(error)
-    except Exception:
-        return None
-    return cause if isinstance(cause, Exception) else None
-
-
-class _Entries(NamedTuple):
-    judges: tuple[Verdict | Reader, ...]
-    unwrap: Callable[[Any], Any] | None
-
-
 # The cache is bounded because some libraries, botocore among them, make classes as they run.
 @lru_cache(maxsize=512)
-def _entries(kind: type) -> _Entries:
+def _entries(kind: type) -> list[Verdict | Reader]:
     is_db_api = any(base.__name__ == "DatabaseError" for base in kind.__mro__)
-    found = [
+    return [
         entry
         for base in kind.__mro__
         for package in (str(base.__module__).partition(".")[0], "DB-API" if is_db_api else "")
         for names, entry in LIBRARIES.get(package, {}).items()
         if base.__name__ in names.split()
     ]
-    return _Entries(
-        tuple(entry for entry in found if not isinstance(entry, CauseAttribute)),
-        next(
-            (attrgetter(entry.attribute) for entry in found if isinstance(entry, CauseAttribute)),
-            None,
-        ),
-    )

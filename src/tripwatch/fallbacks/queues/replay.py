@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tripwatch.breaker.classify import is_rejection, recognise
+from tripwatch.breaker.classify import find_rejection, recognise
 from tripwatch.breaker.guarded import global_emitter
 from tripwatch.core import checks
 from tripwatch.fallbacks import names
@@ -209,7 +209,7 @@ class _Replay:
         retry_after = known.retry_after if error is not None and (known := recognise(error)) else 0
         is_closed = history.function.is_closed()
         is_bad_call = is_closed and not retry_after and history.is_bad_call(call)
-        met_open_circuit = error is not None and is_rejection(error)
+        met_open_circuit = error is not None and find_rejection(error) is not None
         history.failed(now, retry_after)
         self._failed_functions.add(call.function)
         if met_open_circuit and is_bad_call:
