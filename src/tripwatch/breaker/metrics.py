@@ -1,18 +1,25 @@
 """A breaker's observed instruments, and how each is read."""
 
 from enum import IntEnum
+from functools import cache
 
 from tripwatch.breaker.engine import Engine
 from tripwatch.core import phases
 from tripwatch.core.phases import Closed, Forced, HalfOpen
-from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, Mode, State
+from tripwatch.core.states import CLOSED, HALF_OPEN, OPEN, Mode, Outcome, State
 from tripwatch.core.totals import Totals
 from tripwatch.telemetry import names
 from tripwatch.telemetry.changes import mode_field
 from tripwatch.telemetry.instruments import Instrument, Points
+from tripwatch.telemetry.limiter import Labels
 
 IDLE_AFTER = 120.0
 _USUAL_TRANSITIONS = ((CLOSED, OPEN), (OPEN, HALF_OPEN), (HALF_OPEN, OPEN), (HALF_OPEN, CLOSED))
+
+# Labels are made once, since each collection needs them for every breaker.
+_STATES = {state: ((names.STATE, state.value),) for state in State}
+_MODES = {mode: ((names.MODE, mode.value),) for mode in Mode}
+_OUTCOMES: dict[str, Labels] = {each: ((names.OUTCOME, each.value),) for each in Outcome}
 
 
 class Condition(IntEnum):
@@ -55,12 +62,12 @@ def _status(engine: Engine) -> Points:
         engine.machine.advance(engine.clock())
         present = engine.machine.phase.state
     engine.outbox.deliver_from_collection()
-    return [(((names.STATE, state.value),), int(state is present)) for state in State]
+    return [(labels, int(state is present)) for state, labels in _STATES.items()]
 
 
 def _mode(engine: Engine) -> Points:
     present = engine.machine.mode
-    return [(((names.MODE, mode.value),), int(mode is present)) for mode in Mode]
+    return [(labels, int(mode is present)) for mode, labels in _MODES.items()]
 
 
 def _incident_start(engine: Engine) -> Points:
@@ -81,16 +88,19 @@ def _admitted(engine: Engine) -> Points:
 
 
 def _calls(totals: Totals) -> Points:
-    return [(((names.OUTCOME, str(outcome)),), n) for outcome, n in totals.calls.copy().items()]
+    return [(_OUTCOMES[outcome], n) for outcome, n in totals.calls.copy().items()]
 
 
 def _transitions(totals: Totals) -> Points:
     # The usual ones are exported at zero, or a rate would miss the first.
     usual_mode = Mode.SHADOW if totals.in_shadow else Mode.NORMAL
     zeros = {(old, new, usual_mode): 0 for old, new in _USUAL_TRANSITIONS}
-    for (old, new, mode), times in (zeros | totals.transitions).items():
-        fields = {names.PREVIOUS_STATE: old.value, names.STATE: new.value, **mode_field(mode)}
-        yield tuple(fields.items()), times
+    return [(_transition_labels(*key), n) for key, n in (zeros | totals.transitions).items()]
+
+
+@cache
+def _transition_labels(old: State, new: State, mode: Mode) -> Labels:
+    return ((names.PREVIOUS_STATE, old.value), *_STATES[new], *mode_field(mode).items())
 
 
 def _shadow_rejections(totals: Totals) -> Points:

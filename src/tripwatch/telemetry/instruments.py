@@ -4,6 +4,7 @@ Pushing a count to the SDK costs several times as much as the whole breaker, so 
 their own counts, and describe how to read them with an `Instrument`.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -11,11 +12,11 @@ from weakref import ref
 
 from opentelemetry.metrics import Meter, Observation
 
-from tripwatch._fork import ForkSafeLock
+from tripwatch._fork import ForkSafeLock, reset_after_fork
 from tripwatch.core.states import IGNORED, SUCCESS, Outcome
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
-from tripwatch.telemetry.limiter import Labels, SeriesLabels, SeriesLimiter
+from tripwatch.telemetry.limiter import Labels, Series, SeriesLabels, SeriesLimiter
 
 DURATION_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 MAX_CACHED_LABELS = 32
@@ -34,7 +35,7 @@ class Instrument:
     description: str
     read: Callable[[Any], Points]
     """A counter's is given the source's totals, and must not block. Others get its owner."""
-    combine: Callable[[list[float]], float] = sum
+    combine: Callable[[float, float], float] = operator.add
     """How the values of sources that share a series become one."""
     width: int = 1
     """How many series one circuit needs in an incident."""
@@ -66,29 +67,23 @@ class Observed:
 
     def collect(self, sources: Callable[[], list[Source]]) -> list[Observation]:
         instrument, limiter = self.instrument, self.limiter
-        points = [
-            (source.labels, labels, value)
+        # Owners are read outside the lock, since a queue's reader does I/O.
+        readings = [
+            (source.labels, list(instrument.read(owner)))
             for source in sources()
             if (owner := source.owner()) is not None
-            for labels, value in instrument.read(owner)
         ]
-        values: dict[Labels, list[float]] = {}
+        zero_is_optional = instrument.kind != "gauge"
+        values: dict[Series, float] = {}
         with lock.value:
-            for who, labels, value in points:
-                is_optional = not value and instrument.kind != "gauge"
-                if key := limiter.choose(who, labels, optional=is_optional):
-                    values.setdefault(key, []).append(value)
-            return [
-                Observation(instrument.combine(values.get(key, [0])), fields)
-                for key, fields in limiter.series.items()
-                if key in values or instrument.falls_to_zero
-            ]
-
-    def retire(self, source: Source) -> None:
-        """The source's owner is gone, and the source will not be seen again."""
-
-    def after_fork(self) -> None:
-        pass
+            for who, points in readings:
+                for labels, value in points:
+                    if series := limiter.choose(who, labels, zero_is_optional and not value):
+                        if series in values:
+                            value = instrument.combine(values[series], value)
+                        values[series] = value
+            reported = limiter.series.values() if instrument.falls_to_zero else values
+            return [Observation(values.get(series, 0), series.fields) for series in reported]
 
 
 class ObservedCounter(Observed):
@@ -96,8 +91,8 @@ class ObservedCounter(Observed):
 
     def __init__(self, instrument: Instrument) -> None:
         super().__init__(instrument)
-        self._totals: dict[Labels, float] = {}
         self.last_read: dict[Source, dict[Labels, float]] = {}
+        reset_after_fork(self)
 
     def collect(self, sources: Callable[[], list[Source]]) -> list[Observation]:
         # The sources are listed under the lock, or one that is retired meanwhile would count twice.
@@ -105,10 +100,7 @@ class ObservedCounter(Observed):
             for source in sources():
                 # A rate misses a series' first increment, so zeros get their series too.
                 self._add_growth(source, with_zeros=True)
-            return [
-                Observation(self._totals.get(key, 0), fields)
-                for key, fields in self.limiter.series.items()
-            ]
+            return [Observation(each.total, each.fields) for each in self.limiter.series.values()]
 
     def _add_growth(self, source: Source, *, with_zeros: bool) -> None:
         before = self.last_read.get(source, {})
@@ -116,16 +108,20 @@ class ObservedCounter(Observed):
         for labels, value in now.items():
             growth = value - before.get(labels, 0)
             if (growth or with_zeros) and (
-                key := self.limiter.choose(source.labels, labels, optional=not growth)
+                series := self.limiter.choose(source.labels, labels, optional=not growth)
             ):
-                self._totals[key] = self._totals.get(key, 0) + growth
+                series.total += growth
 
     def retire(self, source: Source) -> None:
+        """Read a source whose owner is gone for the last time."""
         self._add_growth(source, with_zeros=False)
         del self.last_read[source]
 
     def after_fork(self) -> None:
-        self._totals, self.last_read = {}, {}
+        """A child starts from zero. Each living source clears its own totals."""
+        self.last_read = {}
+        for series in self.limiter.series.values():
+            series.total = 0
 
 
 class Durations:
@@ -149,8 +145,9 @@ class Durations:
         if error_type is not None and outcome is not IGNORED:
             labels += ((names.ERROR_TYPE, error_type),)
         with lock.value:
-            fields = self._limiter.series[self._limiter.choose(who, labels) or ()]
+            series = self._limiter.choose(who, labels)
+            assert series is not None  # Only an optional point may get none.
             if len(who.cache) >= MAX_CACHED_LABELS:
                 who.cache.clear()
-            who.cache[key] = fields
-        return fields
+            who.cache[key] = series.fields
+        return series.fields

@@ -51,24 +51,34 @@ class SeriesLabels:
             self.priority, self.cache = Priority.INCIDENT, {}
 
 
+class Series:
+    """One series that the SDK has been given, and its value if it is a counter's."""
+
+    __slots__ = ("fields", "total")
+
+    def __init__(self, labels: Labels) -> None:
+        self.fields: Fields = dict(labels)
+        self.total: float = 0
+
+
 class SeriesLimiter:
     """One instrument's series. `width` is how many of them one circuit needs in an incident."""
 
     limit = SDK_LIMIT
 
     def __init__(self, width: int) -> None:
-        self.series: dict[Labels, Fields] = {}
+        self.series: dict[Labels, Series] = {}
         self.is_full = False
         self._width = width
         self._left_outside_groups = RESERVED_OUTSIDE_GROUPS * width
         self._named = self._shared = 0
         self._values: Counter[Labels] = Counter()
 
-    def choose(self, who: SeriesLabels, labels: Labels, *, optional: bool = False) -> Labels | None:
+    def choose(self, who: SeriesLabels, labels: Labels, optional: bool = False) -> Series | None:
         """The series for a point. An optional point, such as a zero, may get none."""
         own = tuple(who.fields.items())
-        if (key := own + labels) in self.series:
-            return key
+        if known := self.series.get(own + labels):
+            return known
         if who.group is None and self._left_outside_groups:
             self._left_outside_groups -= self._is_new(own, labels)
         elif self._named < self._room(who, optional):
@@ -77,7 +87,7 @@ class SeriesLimiter:
             return None if optional else self._share(who, labels)
         return self._add(own, labels)
 
-    def _share(self, who: SeriesLabels, labels: Labels) -> Labels:
+    def _share(self, who: SeriesLabels, labels: Labels) -> Series:
         self.is_full |= who.priority is Priority.INCIDENT
         name = f"{who.group}/{OTHER}" if who.group else OTHER
         shared = tuple({**who.fields, names.NAME: name}.items())
@@ -106,12 +116,12 @@ class SeriesLimiter:
     def _is_new(self, name: Labels, labels: Labels) -> bool:
         return self._key(name, labels) not in self.series
 
-    def _add(self, name: Labels, labels: Labels) -> Labels:
+    def _add(self, name: Labels, labels: Labels) -> Series:
         if (key := self._key(name, labels)) not in self.series:
-            self.series[key] = dict(key)
+            self.series[key] = Series(key)
             if any(label in _OPEN_ENDED for label, _ in labels):
                 self._values[name] += 1
-        return key
+        return self.series[key]
 
 
 def set_series_limit(limit: int) -> None:

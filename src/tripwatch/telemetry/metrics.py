@@ -74,8 +74,8 @@ class Meters:
                 for source in dead if meters._reports(self) else ():
                     for instrument in source.instruments:
                         # A provider that is still making its instruments has read nothing yet.
-                        if observed := meters.observed.get(instrument):
-                            observed.retire(source)
+                        if isinstance(counter := meters.observed.get(instrument), ObservedCounter):
+                            counter.retire(source)
             self._sources = [source for source in self._sources if source not in dead]
             self._prune_at = 2 * len(self._sources) + 8
 
@@ -107,10 +107,8 @@ class Meters:
         return observations
 
     def after_fork(self) -> None:
-        """A child starts from zero. Each living source clears its own totals."""
+        """The last totals of a source that is gone belong to the parent."""
         self._sources = [source for source in self._sources if source.owner() is not None]
-        for observed in self.observed.values():
-            observed.after_fork()
 
 
 def _declare(instruments: tuple[Instrument, ...]) -> None:
