@@ -10,9 +10,9 @@ from tripwatch._fork import on_fork
 _hooks: list[Callable[[], object]] = []
 
 
-def on_exit(hook: Callable[[], object]) -> None:
+def on_exit(hook: Callable[[], object], *, last: bool = False) -> None:
     """Call a function once when this process or a forked child ends. The latest goes first."""
-    _hooks.append(hook)
+    _hooks.insert(0 if last else len(_hooks), hook)
     # Registered again, to run before the hooks that libraries have added in the meantime.
     atexit.unregister(_run_hooks)
     atexit.register(_run_hooks)

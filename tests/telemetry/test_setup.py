@@ -8,6 +8,7 @@ import textwrap
 import threading
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 import pytest
@@ -132,25 +133,63 @@ def test_spans_links_exemplars_and_logs_arrive_connected():
     assert "secret" not in str([process.spans, process.logs, process.metrics])
 
 
-def test_they_arrive_over_grpc_too():
+@contextmanager
+def grpc_collector(hold=int):
+    """Yields the posts, and the variables that lead to them. `hold` may delay each answer."""
     posts = []
 
     class Collector(grpc.GenericRpcHandler):
         def service(self, call):
-            return grpc.unary_unary_rpc_method_handler(
-                lambda body, _: posts.append(Post(call.method, body, ())) or b""
-            )
+            def answer(body, context):
+                hold()
+                if context.is_active():
+                    posts.append(Post(call.method, body, ()))
+                return b""
 
-    server = grpc.server(ThreadPoolExecutor(2), [Collector()])
+            return grpc.unary_unary_rpc_method_handler(answer)
+
+    server = grpc.server(ThreadPoolExecutor(8), [Collector()])
     endpoint = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     try:
-        run(SET_UP, "work()", EXPORTER_OTLP_ENDPOINT=endpoint, EXPORTER_OTLP_PROTOCOL="grpc")
+        yield posts, {"EXPORTER_OTLP_ENDPOINT": endpoint, "EXPORTER_OTLP_PROTOCOL": "grpc"}
     finally:
         server.stop(None).wait()
 
+
+def test_they_arrive_over_grpc_too():
+    with grpc_collector() as (posts, variables):
+        run(SET_UP, "work()", **variables)
     [process] = decode(posts).values()
     assert_one_connected_trip(process)
+
+
+def test_no_grpc_export_is_under_way_at_a_fork_and_one_that_was_cancelled_is_sent_again(tmp_path):
+    exporting, forked = tmp_path / "exporting", tmp_path / "forked"
+    program = f"""
+        import grpc, time
+
+        channels, make = [], grpc.insecure_channel
+        grpc.insecure_channel = lambda *a, **k: channels.append(make(*a, **k)) or channels[-1]
+        {SET_UP.strip()}
+        breaker.call(str)
+        threading.Thread(target=trace.get_tracer_provider().force_flush).start()
+        while not os.path.exists({str(exporting)!r}):
+            time.sleep(0.01)
+        before = channels.copy()
+        join = start(10)
+        open({str(forked)!r}, "w").close()
+        join()
+        for channel in before:
+            try:
+                channel.unary_unary("/a/b")(b"")
+            except ValueError as error:
+                print(error)
+    """
+    with grpc_collector(lambda: exporting.touch() or eventually(forked.exists)) as (posts, given):
+        result = run(FORKS["multiprocessing"], program, **given)
+    assert result.stdout.count("closed channel") == 3
+    assert sorted(len(each.spans) for each in decode(posts).values()) == [1, 16]
 
 
 FORKS = {
@@ -349,6 +388,30 @@ def test_a_collector_that_is_down_holds_up_no_exit(protocol):
             EXPORTER_OTLP_TIMEOUT="3600",
         )
     assert "Traceback" not in result.stderr
+    assert "hunter2" not in result.stderr
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_a_failed_export_does_not_log_the_endpoints_path(protocol):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        port = deaf.getsockname()[1]
+        result = run(
+            """
+            import logging
+
+            has_failed, watcher = threading.Event(), logging.Handler()
+            watcher.emit = lambda record: "Transient" in record.getMessage() and has_failed.set()
+            logging.basicConfig(handlers=[logging.StreamHandler(), watcher])
+            setup_telemetry("shop")
+            work()
+            threading.Thread(target=trace.get_tracer_provider().force_flush).start()
+            os._exit(not has_failed.wait(30))
+            """,
+            EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{port}/hunter2?key=hunter2",
+            EXPORTER_OTLP_PROTOCOL=protocol,
+        )
+    assert str(port) in result.stderr
     assert "hunter2" not in result.stderr
 
 
@@ -656,7 +719,7 @@ def test_past_the_limit_totals_stay_exact_and_an_open_circuit_is_named():
 
 
 def test_the_sdk_still_has_the_private_parts_that_tripwatch_uses():
-    """If this fails, mend tripwatch/export/sdk.py for the new SDK."""
+    """If this fails, mend tripwatch/telemetry/sdk.py for the new SDK."""
     run("""
         from opentelemetry import logs
         from opentelemetry.exporter.prometheus import PrometheusMetricReader
@@ -664,7 +727,7 @@ def test_the_sdk_still_has_the_private_parts_that_tripwatch_uses():
         from opentelemetry.sdk.metrics.export import (
             ConsoleMetricExporter, PeriodicExportingMetricReader,
         )
-        from tripwatch.export import sdk
+        from tripwatch.telemetry import sdk
 
         for get in metrics.get_meter_provider, trace.get_tracer_provider, logs.get_logger_provider:
             assert sdk.is_unset(get())

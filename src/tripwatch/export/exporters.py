@@ -1,19 +1,19 @@
-"""Exporters that are right after `fork`, and that hold up the exit only briefly."""
+"""Exporters that are right after `fork`, and that log no secret."""
 
 import logging
 import os
+import re
 import threading
-import time
-from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
 
-from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
-from tripwatch._fork import on_fork
-from tripwatch._threads import start_thread
+from tripwatch._fork import on_fork, unless_subprocess
 from tripwatch.telemetry import names
+
+FORK_DELAY = 0.25
+"""How long a fork waits for a gRPC export before it cancels it."""
 
 _log = logging.getLogger(names.SCOPE)
 
@@ -26,12 +26,24 @@ def load_exporters(signal: str, exporter_names: list[str]) -> list[Any]:
     installed = entry_points(group=f"opentelemetry_{signal}_exporter")
     exporters = []
     for name in exporter_names:
+        wrap = _GrpcExporter if name == "otlp_proto_grpc" else _ExporterPerProcess
         try:
-            exporters.append(_ExporterPerProcess(installed[name].load()))
+            exporter_type = installed[name].load()
+            for base in getattr(exporter_type, "__mro__", ()):
+                if base.__module__.startswith("opentelemetry.exporter.otlp."):
+                    logging.getLogger(base.__module__).addFilter(_hide_urls)
+            exporters.append(wrap(exporter_type))
         except Exception as error:
             # Its message is left out, since it may quote a secret from the environment.
             _log.warning("the %s exporter %r cannot start (%s)", signal, name, type(error).__name__)
     return exporters
+
+
+def _hide_urls(record: logging.LogRecord) -> bool:
+    """An exporter's errors quote the endpoint, and some vendors put a token in its path."""
+    record.msg = re.sub(r"""(://|(?<=[\s'"])/)\S+""", r"\1...", record.getMessage())
+    record.args = ()
+    return True
 
 
 class _ExporterPerProcess:
@@ -44,52 +56,55 @@ class _ExporterPerProcess:
         self._exporter_type = exporter_type
         self._by_pid = {os.getpid(): exporter_type()}
 
-    def __getattr__(self, name: str) -> Any:
+    def _current(self) -> Any:
         pid = os.getpid()
         if pid not in self._by_pid:
             self._by_pid[pid] = self._exporter_type()
-        return getattr(self._by_pid[pid], name)
+        return self._by_pid[pid]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._current(), name)
 
 
-class ExitFlush:
-    """At exit, runs each provider's shutdown on its own thread, and gives them all one deadline.
+class _GrpcExporter(_ExporterPerProcess):
+    """Has no channel open at a fork, where one can hang or crash the child."""
 
-    The SDK's exit hooks run in turn, and each waits 30 s for a hung collector. The threads start
-    early because the first releases of Python 3.12 start none at exit.
-    """
+    def __init__(self, exporter_type: type) -> None:
+        super().__init__(exporter_type)
+        self._make_locks()
+        before, after = unless_subprocess(self._pause), unless_subprocess(self._resume)
+        on_fork(self._make_locks, before=before, after_in_parent=after)
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._shutdowns: list[Callable[[], object]] = []
-        self._start_threads()
-        on_fork(self._start_threads)
-        on_exit(self._flush)
+    def _make_locks(self) -> None:
+        self._forking, self._exporting = threading.RLock(), threading.Lock()
 
-    def add(self, shutdown: Callable[[], object]) -> None:
-        self._shutdowns.append(shutdown)
-        self._start_thread(shutdown)
-
-    def _start_threads(self) -> None:
-        self._exiting = threading.Event()
-        self._finished: list[threading.Event] = []
-        for shutdown in self._shutdowns:
-            self._start_thread(shutdown)
-
-    def _start_thread(self, shutdown: Callable[[], object]) -> None:
-        exiting, finished = self._exiting, threading.Event()
-
-        def await_exit() -> None:
-            exiting.wait()
+    def export(self, *args: object, **kwargs: object) -> Any:
+        """An export that a fork has cancelled is made again."""
+        while True:
+            with self._forking:
+                exporter = self._current()
+                self._exporting.acquire()
             try:
-                shutdown()
+                result = exporter.export(*args, **kwargs)
+                if result.name == "SUCCESS" or exporter in self._by_pid.values():
+                    return result
+            except ValueError:  # gRPC raises this for a channel that was closed a moment ago.
+                if exporter in self._by_pid.values():
+                    raise
             finally:
-                finished.set()
+                del exporter
+                self._exporting.release()
 
-        self._finished.append(finished)
-        start_thread(await_exit)
+    def _pause(self) -> None:
+        self._forking.acquire()
+        self._wait_for_export()
+        if exporter := self._by_pid.pop(os.getpid(), None):
+            exporter.shutdown()
+            self._wait_for_export()
 
-    def _flush(self) -> None:
-        self._exiting.set()
-        deadline = time.monotonic() + self._timeout
-        if not all(each.wait(max(0.0, deadline - time.monotonic())) for each in self._finished):
-            _log.warning("some telemetry was not exported within flush_timeout=%g", self._timeout)
+    def _wait_for_export(self) -> None:
+        if self._exporting.acquire(timeout=FORK_DELAY):
+            self._exporting.release()
+
+    def _resume(self) -> None:
+        self._forking.release()

@@ -17,11 +17,13 @@ from urllib.parse import quote
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
 from tripwatch._fork import guarding_sdk_hooks, on_fork, reset_after_fork
+from tripwatch._sigterm import on_sigterm
 from tripwatch.control import sockets
 from tripwatch.control.agent import Agent, start_agent
-from tripwatch.export import sdk, slots
+from tripwatch.export import slots
 from tripwatch.export.providers import create_resource, meter_provider
 from tripwatch.export.saver import HUNG_AFTER, Saver
+from tripwatch.telemetry import sdk
 from tripwatch.telemetry.metrics import mirror_to
 
 with needs_extra("prometheus"):
@@ -126,6 +128,7 @@ class SharedPort:
         reset_after_fork(self)
         on_fork(self._start_threads)
         on_exit(self._stop)
+        on_sigterm(lambda: self._saver.save(), HUNG_AFTER)
 
     def after_fork(self) -> None:
         """The child saves nothing until the other fork hooks have cleared the parent's metrics."""

@@ -11,8 +11,7 @@ from opentelemetry.sdk.metrics.view import View
 from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
 
 from tripwatch._fork import on_fork
-from tripwatch.export import sdk
-from tripwatch.telemetry import names
+from tripwatch.telemetry import names, sdk
 
 SERIES_LIMIT = 20_000
 """For each of tripwatch's instruments. The application's own keep the SDK's limit."""

@@ -17,10 +17,11 @@ from structlog.typing import Processor
 from tripwatch._extras import needs_extra
 from tripwatch._fork import guarding_sdk_hooks
 from tripwatch.control.agent import Agent, check_service_name, start_agent
-from tripwatch.export import sdk, variables
-from tripwatch.export.exporters import ExitFlush, load_exporters
+from tripwatch.export import variables
+from tripwatch.export.exporters import load_exporters
+from tripwatch.export.flush import ExitFlush
 from tripwatch.export.providers import SERIES_LIMIT, create_resource, meter_provider
-from tripwatch.telemetry import KeepStateChanges, names, set_series_limit
+from tripwatch.telemetry import KeepStateChanges, names, sdk, set_series_limit
 
 if TYPE_CHECKING:
     from tripwatch.export.prometheus import Port
@@ -52,7 +53,8 @@ def setup_telemetry(
         prometheus_port: Serve the metrics of all the service's workers on this port.
         prometheus_host: The address to listen on. A container needs "0.0.0.0".
         log_level: The lowest level that is logged.
-        flush_timeout: The seconds that the signals have at exit to reach the collector.
+        flush_timeout: The seconds that the signals have to reach the collector, at exit or at
+            a SIGTERM that the application does not handle.
         span_processors: Your own, beside the exporters.
         metric_readers: Your own, beside the exporters.
         log_processors: structlog processors that see a record after it is exported and before
@@ -85,7 +87,7 @@ def setup_telemetry(
         readers += map(PeriodicExportingMetricReader, exporters)
         meters = meter_provider(readers, resource)
         set_series_limit(SERIES_LIMIT)
-        exit_flush.add(meters.shutdown)
+        exit_flush.add(meters)
         metrics.set_meter_provider(meters)
         if port:
             port.start()
@@ -99,7 +101,7 @@ def setup_telemetry(
         tracers.sampler = KeepStateChanges(tracers.sampler)
         for processor in (*span_processors, *batches):
             tracers.add_span_processor(processor)
-        exit_flush.add(tracers.shutdown)
+        exit_flush.add(tracers)
         trace.set_tracer_provider(tracers)
     elif span_processors:
         _log.warning("a tracer provider is already set: span_processors unused")
@@ -141,7 +143,7 @@ def _export_logs(exporter_names: list[str], resource: Resource, exit_flush: Exit
         loggers = LoggerProvider(resource, shutdown_on_exit=False)
         for exporter in load_exporters("logs", exporter_names):
             loggers.add_log_record_processor(BatchLogRecordProcessor(exporter))
-        exit_flush.add(loggers.shutdown)
+        exit_flush.add(loggers)
         logs.set_logger_provider(loggers)
         if structlog.is_configured() and bridge not in structlog.get_config()["processors"]:
             _log.warning(

@@ -13,17 +13,21 @@ def is_unset(provider: object) -> bool:
     return kind.__module__.startswith("opentelemetry.") and "Proxy" in kind.__name__
 
 
-def reset_metrics(provider: Any) -> None:
+def reset_metrics(provider: Any, scope: str | None = None) -> None:
     """Make a forked child count from zero, so that the processes' totals add up.
 
     The SDK lets a child inherit its sums, and its locks too, which a thread of the parent may
-    have held at the fork.
+    have held at the fork. With a `scope`, only that meter's instruments are reset.
     """
-    consumer = provider._measurement_consumer
+    if (consumer := getattr(provider, "_measurement_consumer", None)) is None:
+        return  # It is not the SDK's provider.
     consumer._lock = threading.Lock()
     for reader, storage in consumer._reader_storages.items():
         storage._lock = threading.RLock()
-        storage._instrument_view_instrument_matches.clear()
+        sums = storage._instrument_view_instrument_matches
+        for instrument in list(sums):
+            if scope in (None, instrument.instrumentation_scope.name):
+                del sums[instrument]
         if hasattr(reader, "_export_lock"):
             reader._export_lock = threading.Lock()
 

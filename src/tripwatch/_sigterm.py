@@ -1,0 +1,136 @@
+"""Flushing before an unhandled SIGTERM ends the process, which runs no exit hook.
+
+A handler from `signal.signal` will not do. An application that finds one may call it, or install
+none of its own, and it never runs while the main thread is in C code. So `faulthandler`, which
+works below Python, wakes a thread through a pipe. To the application, SIGTERM still has its
+default action, and any handler that it installs simply replaces ours.
+"""
+
+import faulthandler
+import os
+import selectors
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from signal import SIGTERM
+from typing import Any
+
+from tripwatch._exit import on_exit
+from tripwatch._fork import on_fork, reset_after_fork, unless_subprocess
+from tripwatch._threads import start_thread
+
+GRACE_SECONDS = 60
+"""A container's first process ignores SIGTERM, so it flushes each second until it is killed."""
+
+_flushes: list[tuple[Callable[[], object], float]] = []
+
+
+def on_sigterm(flush: Callable[[], object], timeout: float) -> None:
+    """Give a function `timeout` seconds, on its own thread, before SIGTERM ends the process."""
+    _flushes.append((flush, timeout))
+    if os.name == "posix":
+        with suppress(ImportError, AttributeError):  # Python can be built without ctypes.
+            _watcher()
+
+
+def _flush_all() -> None:
+    def run(flush: Callable[[], object], finished: threading.Event) -> None:
+        with suppress(Exception):
+            flush()
+        finished.set()
+
+    began, events = time.monotonic(), [threading.Event() for _ in _flushes]
+    for (flush, _), finished in zip(_flushes, events, strict=False):
+        start_thread(run, flush, finished)
+    for (_, timeout), finished in zip(_flushes, events, strict=False):
+        finished.wait(max(0.0, began + timeout - time.monotonic()))
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        from ctypes import CDLL, PYFUNCTYPE, c_int, c_void_p, pythonapi
+
+        # Unlike the `signal` module, these work on any thread and see handlers written in C.
+        self._get_handler = PYFUNCTYPE(c_void_p, c_int)(("PyOS_getsig", pythonapi))
+        self._set_handler = PYFUNCTYPE(c_void_p, c_int, c_void_p)(("PyOS_setsig", pythonapi))
+        # uvicorn drains its requests, restores the default action, and raises the signal again.
+        self._raise_signal, signal.raise_signal = signal.raise_signal, self._flush_and_raise
+        self._is_installed = self._get_handler(SIGTERM) is None
+        if not self._is_installed:
+            return
+        self._register = faulthandler.register
+        faulthandler.register = self._make_way  # type: ignore[assignment]
+        self._masks: dict[int, set[int | signal.Signals]] = {}
+        # C code that holds the GIL would keep the thread from running. So the next handler is
+        # `alarm`, which is given SIGTERM's number and ends the process 15 seconds later.
+        self._set_handler(SIGTERM, CDLL(None).alarm)
+        self._open_pipe()
+        self._handler = self._get_handler(SIGTERM)
+        self._start()
+        reset_after_fork(self)
+        block, unblock = unless_subprocess(self._block), unless_subprocess(self._unblock)
+        on_fork(self._start, before=block, after_in_parent=unblock)
+        on_exit(self._end_if_signalled, last=True)
+
+    def _open_pipe(self) -> None:
+        self._reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        if self._is_installed:
+            self._register(SIGTERM, writer, all_threads=False, chain=os.getpid() != 1)
+
+    def _make_way(self, signum: int, *args: Any, **kwargs: Any) -> None:
+        """`faulthandler` has room for one user of each signal, and the application comes first."""
+        if signum == SIGTERM and self._is_installed:
+            self._is_installed, current = False, self._get_handler(SIGTERM)
+            faulthandler.unregister(SIGTERM)
+            self._set_handler(SIGTERM, None if current == self._handler else current)
+        self._register(signum, *args, **kwargs)
+
+    def _flush_and_raise(self, number: int, /) -> None:
+        if number == SIGTERM and self._get_handler(SIGTERM) is None:
+            _flush_all()
+        self._raise_signal(number)
+
+    def _start(self) -> None:
+        start_thread(self._watch, os.getpid())
+
+    def _watch(self, pid: int) -> None:
+        # Under gevent, a forked child inherits this thread.
+        while self._is_signalled(timeout=None) and os.getpid() == pid:
+            for _ in range(GRACE_SECONDS):
+                _flush_all()
+                self._end_if_signalled()
+                time.sleep(1.0)
+            os.read(self._reader, 2**16)
+
+    def _is_signalled(self, timeout: float | None) -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._reader, selectors.EVENT_READ)
+            return bool(selector.select(timeout))
+
+    def _end_if_signalled(self) -> None:
+        if os.getpid() != 1 and self._is_signalled(timeout=0):
+            self._set_handler(SIGTERM, None)
+            os.kill(os.getpid(), SIGTERM)
+
+    # Until a child has its own pipe, a SIGTERM for it would end its parent. So that one waits.
+
+    def _block(self) -> None:
+        self._masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM])
+
+    def _unblock(self) -> None:
+        if SIGTERM not in self._masks.pop(threading.get_ident(), [SIGTERM]):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [SIGTERM])
+
+    def after_fork(self) -> None:
+        # The old pipe stays open. A daemon may have closed it, and used its numbers again.
+        try:
+            self._open_pipe()
+        finally:
+            self._unblock()
+
+
+_watcher = cache(_Watcher)

@@ -1,0 +1,160 @@
+"""An unhandled SIGTERM flushes the signals, and otherwise does what it always did."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.control.program import Scrape, environment
+from tests.grafana.receiver import receiving
+from tests.support import eventually, free_port, require
+from tests.telemetry.test_setup import decode
+
+SHOP = "setup_telemetry('shop', flush_timeout=10, log_level='error'); prices = make()"
+
+
+@pytest.fixture
+def collector():
+    with receiving() as collector:
+        collector.variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+        yield collector
+
+
+def exported(collector):
+    """The successes and the spans that each process has exported."""
+    processes = [each for each in decode(list(collector.posts)).values() if each.metrics]
+    return sorted((each.calls()["success"], len(each.spans)) for each in processes)
+
+
+def terminate(program, doing="time.sleep(99)"):
+    print(json.dumps(f"print(flush=True); {doing}"), file=program.process.stdin, flush=True)
+    program.process.stdout.readline()
+    program.process.terminate()
+    return program.process.wait(60)
+
+
+@pytest.mark.parametrize(
+    ("first", "doing"),
+    [
+        ("", "time.sleep(99)"),
+        ("import ctypes", "ctypes.CDLL(None).system(b'sleep 99')"),  # It ignores interruptions.
+        ("import gevent.monkey; gevent.monkey.patch_all()", "time.sleep(99)"),
+    ],
+)
+def test_it_flushes_and_then_ends_the_process(start, collector, first, doing):
+    program = start(f"{first}\n{SHOP}; call(prices, 3)", **collector.variables)
+    assert terminate(program, doing) == -signal.SIGTERM
+    assert (exported(collector), program.stderr) == ([(3, 3)], "")
+
+
+def test_a_hung_collector_delays_it_only_by_the_flush_timeout(start, collector):
+    collector.answering.clear()
+    program = start(f"{SHOP.replace('10', '0.1')}; call(prices)", **collector.variables)
+    assert terminate(program) == -signal.SIGTERM
+
+
+def test_c_code_that_holds_the_gil_cannot_keep_the_process_alive(start):
+    program = start(SHOP)
+    code = "os.kill(os.getpid(), signal.SIGTERM); os._exit(signal.alarm(0))"
+    # No other thread gets the GIL, so only the kernel's alarm could end the process.
+    print(json.dumps(f"sys.setswitchinterval(99); {code}"), file=program.process.stdin, flush=True)
+    assert 10 < program.process.wait(60) <= 15
+
+
+@pytest.mark.parametrize("order", ["{mine}\n{ours}", "{ours}\n{mine}"])
+def test_the_applications_own_handler_is_left_alone_and_finds_no_other(start, collector, order):
+    mine = "seen = []; before = signal.signal(signal.SIGTERM, lambda *_: seen.append(1))"
+    program = start(order.format(mine=mine, ours=f"{SHOP}; call(prices)"), **collector.variables)
+    assert program.get("before is signal.SIG_DFL")
+    program.process.terminate()
+    assert eventually(lambda: program.get("seen")) == [1]
+    assert program.get("signal.alarm(0)") == 0
+    program.do("call(prices)")
+    program.end()
+    assert exported(collector) == [(2, 2)]
+
+
+def test_the_applications_own_faulthandler_works_as_it_would_alone(start):
+    program = start(f"{SHOP}; import faulthandler; faulthandler.register(15, chain=True)")
+    assert terminate(program) == -signal.SIGTERM
+    assert "(most recent call first)" in program.stderr
+
+
+def test_a_signal_for_a_new_child_ends_that_child_and_not_its_parent(start):
+    program = start(f"""
+        {SHOP}
+
+        def status():
+            pid = os.fork() or time.sleep(99)
+            os.kill(pid, signal.SIGTERM)
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    """)
+    assert program.get("[status() for _ in range(10)]") == [-signal.SIGTERM] * 10
+    assert program.get("list(signal.pthread_sigmask(signal.SIG_BLOCK, []))") == []
+    program.end()
+
+
+def test_a_pool_that_terminates_its_workers_loses_nothing(start, collector):
+    code = f"""
+        import multiprocessing
+
+        {SHOP}
+
+        def work():
+            call(prices, 4)
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(work)
+    """
+    start(code, **collector.variables)
+    assert exported(collector) == [(4, 4)]
+
+
+def test_a_worker_saves_its_counts_for_the_port(start):
+    port = free_port()
+    shop = f"setup_telemetry('shop', prometheus_port={port}); prices = make()"
+    start(shop)
+    assert terminate(start(f"{shop}; call(prices, 5)")) == -signal.SIGTERM
+    assert Scrape(port).total("calls_total") == 5
+
+
+def test_uvicorn_flushes_before_it_raises_the_signal_again(start, collector):
+    port = free_port()
+    program = start(f"{SHOP}; call(prices, 2); import uvicorn", **collector.variables)
+    serve = f"uvicorn.run(lambda scope: None, port={port}, lifespan='off', log_level='error')"
+    print(json.dumps(serve), file=program.process.stdin, flush=True)
+
+    def is_serving():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    eventually(is_serving)
+    program.process.terminate()
+    assert program.process.wait(60) == -signal.SIGTERM
+    assert exported(collector) == [(2, 2)]
+
+
+def test_a_containers_first_process_flushes_and_runs_on_as_it_always_did(collector):
+    unshare = [require("unshare"), "--pid", "--kill-child"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make a PID namespace")
+    code = """if True:
+        import os, signal, sys, tripwatch
+        tripwatch.setup_telemetry("shop")
+        prices = tripwatch.CircuitBreaker("prices")
+        prices.call(int)
+        os.kill(os.getpid(), signal.SIGTERM)
+        input()
+        prices.call(int)
+        input()
+        sys.exit(signal.alarm(0))
+    """
+    command, variables = [*unshare, sys.executable, "-c", code], environment(**collector.variables)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, text=True) as process:
+        for calls in 1, 2:
+            eventually(lambda calls=calls: exported(collector) == [(calls, calls)])
+            print(file=process.stdin, flush=True)
+    assert process.returncode == 0
