@@ -1,9 +1,11 @@
+from unittest.mock import Mock
+
 import pytest
 
 from tests.fleet.fixtures import all_become, states
 from tests.support import fail
 from tripwatch import CircuitOpenError
-from tripwatch.fleet import Quorum
+from tripwatch.fleet import Quorum, hosts
 
 
 def trip(*breakers):
@@ -148,4 +150,22 @@ def test_an_outage_on_the_only_host_binds_no_newcomer_until_it_trips_too(fleet):
     newcomer, bystander = fleet.join_all("bc")
     assert states([newcomer, bystander, fleet.join("a")]) == ["closed", "closed", "open"]
     trip(newcomer)
+    all_become([bystander], "open")
+
+
+def test_the_pods_of_one_node_count_as_one_host(fleet, monkeypatch):
+    def pod(name, boot_id):
+        with monkeypatch.context() as patch:
+            patch.setattr(hosts, "socket", Mock(gethostname=lambda: name))
+            patch.setattr(hosts, "_MACHINES_OWN_NAME", "another namespace")
+            patch.setattr(hosts, "Path", lambda path: Mock(read_text=lambda: boot_id))
+            return fleet.join(None)
+
+    *sick, second, bystander = (pod(f"pod-{n}", node * 36) for n, node in enumerate("aabb"))
+    fleet.settle()
+    trip(*sick)
+    fleet.settle()
+    assert states([second, bystander]) == ["closed", "closed"]
+    assert (fleet.circuit().hosts, fleet.circuit().hosts_not_closed) == (2, ["pod-0", "pod-1"])
+    trip(second)
     all_become([bystander], "open")

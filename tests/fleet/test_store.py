@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import logging
+import subprocess
 import threading
 import traceback
 import weakref
@@ -11,9 +12,9 @@ import redis.asyncio
 
 from tests.fleet.fixtures import all_become, states
 from tests.redis_server import RedisServer
-from tests.support import eventually, fail, run_python
+from tests.support import eventually, fail, free_port, run_python
 from tripwatch import BreakerGroup, CircuitBreaker, CircuitOpenError
-from tripwatch.fleet import RedisStore, thread
+from tripwatch.fleet import RedisStore, server, thread
 
 
 def store_logs(signals):
@@ -185,6 +186,38 @@ def test_a_client_can_be_given_and_is_left_open(fleet, options):
         assert fleet.join(store=fleet.store(url=client)).state == "open"
         fleet.stores[breaker].close()
         assert client.ping()
+
+
+def test_a_hang_is_noticed_through_a_client_that_has_no_timeout(fleet, monkeypatch):
+    monkeypatch.setattr(server, "TIMEOUT", 0.3)
+    with redis.Redis("127.0.0.1", fleet.redis.port, socket_timeout=None) as client:
+        store = fleet.store(url=client)
+        eventually(lambda: store.connected)
+        fleet.redis.pause()
+        eventually(lambda: not store.connected)
+        fleet.redis.resume()
+        eventually(lambda: store.connected)
+        assert client.connection_pool.connection_kwargs["socket_timeout"] is None
+
+
+def test_a_sentinels_client_can_be_given(fleet, tmp_path):
+    port, settings = free_port(), tmp_path / "sentinel.conf"
+    settings.write_text(
+        f"bind 127.0.0.1\nport {port}\ndir {tmp_path}\n"
+        f"sentinel monitor main 127.0.0.1 {fleet.redis.port} 1\n"
+    )
+    command = ["redis-server", settings, "--sentinel"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sentinel:
+        try:
+            assert any("+monitor" in line for line in sentinel.stdout)
+            store = fleet.store(url=redis.Sentinel([("127.0.0.1", port)]).master_for("main"))
+            breaker = fleet.join(store=store)
+            fleet.settle()
+            fleet.order("open")
+            all_become([breaker], "open")
+            assert repr(store).endswith(" at main>")
+        finally:
+            sentinel.kill()
 
 
 def test_a_namespace_is_required_and_the_error_names_the_old_one(redis_server):

@@ -36,7 +36,7 @@ class LocalService(Service):
         with self._folder() as folder:
             for message in self._ask(sockets.processes_in(folder), "status"):
                 for name, fields in message.get("circuits", {}).items():
-                    found[name].append((host, CircuitReport.from_json(fields)))
+                    found[name].append((host, host, CircuitReport.from_json(fields)))
             overrides = read_overrides(folder)
         names = found.keys() | {name for name, each in overrides.items() if each.action != "reset"}
         return [summarise(name, found[name], overrides.get(name)) for name in sorted(names)]

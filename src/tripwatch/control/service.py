@@ -92,12 +92,12 @@ class Service(ABC):
 
 def summarise(
     name: str,
-    processes: list[tuple[str, CircuitReport]],
+    processes: list[tuple[str, str, CircuitReport]],
     override: Override | None,
     shared: CircuitReport | None = None,
 ) -> CircuitStatus:
-    """Takes each process's host and report. `shared` is the fleet's circuit, if there is one."""
-    reports = [report for _, report in processes]
+    """Takes each process's host, host name and report. `shared` is the fleet's circuit, if any."""
+    reports = [report for *_, report in processes]
     worst = max(reports, key=lambda report: report.urgency, default=HEALTHY)
     shared = shared or worst
     state, reason, forced = shared.state, shared.reason or worst.reason, None
@@ -124,8 +124,10 @@ def summarise(
         trace_id=_text(shared.trace_id or worst.trace_id),
         override=forced,
         processes={each: counts[each] for each in STATES if counts[each]},
-        hosts=len({host for host, _ in processes}),
-        hosts_not_closed=sorted({host for host, each in processes if "closed" not in each.state}),
+        hosts=len({host for host, *_ in processes}),
+        hosts_not_closed=sorted(
+            {host for _, host, each in processes if "closed" not in each.state}
+        ),
     )
 
 

@@ -46,11 +46,13 @@ class Server:
         self.address: str = options.get("path") or (
             f"{options['host']}:{options.get('port', 6379)}"
             if "host" in options
-            else getattr(self.client.connection_pool, "service_name", "the client's address")
+            else getattr(options.get("connection_pool"), "service_name", "the client's address")
         )
         self.has_address = "host" in options or "path" in options
         is_secret = any("password" in key and value for key, value in options.items())
-        self.public_url = None if is_secret or self.client is url_or_client else url_or_client
+        self.public_url = (
+            url_or_client if isinstance(url_or_client, str) and not is_secret else None
+        )
         """The URL, if it was given one with no password in it."""
 
     def after_fork(self) -> None:
@@ -71,8 +73,7 @@ class Server:
         return Reply(revision, bool(is_forgotten), records)
 
     def disconnect(self) -> None:
-        if self.client is not self._source:
-            self.client.connection_pool.disconnect()
+        self.client.connection_pool.disconnect()
 
 
 def as_text(value: bytes | str) -> str:
@@ -80,8 +81,17 @@ def as_text(value: bytes | str) -> str:
 
 
 def _client_for(url_or_client: object) -> redis.Redis:
+    """It has its own connections, since those of the application may wait for ever."""
+    options: dict[str, Any] = {
+        "socket_timeout": TIMEOUT,
+        "socket_connect_timeout": TIMEOUT,
+        "retry": Retry(NoBackoff(), 0),
+        "health_check_interval": 30,
+    }
     if isinstance(url_or_client, redis.Redis):
-        return url_or_client
+        theirs = url_or_client.connection_pool
+        pool = redis.ConnectionPool(theirs.connection_class, **theirs.connection_kwargs | options)
+        return redis.Redis(connection_pool=pool)
     if not isinstance(url_or_client, str):
         kind = type(url_or_client)
         raise TypeError(
@@ -95,13 +105,7 @@ def _client_for(url_or_client: object) -> redis.Redis:
         # And redis-py would take a mistyped database for database 0.
         is_clear = re.fullmatch(r"/?[0-9]*/?", url.path) and "@" not in url.query + url.fragment
         if url.scheme == "unix" or (url.hostname and is_clear):
-            client = redis.Redis.from_url(
-                url_or_client,
-                socket_timeout=TIMEOUT,
-                socket_connect_timeout=TIMEOUT,
-                retry=Retry(NoBackoff(), 0),
-                health_check_interval=30,
-            )
+            client = redis.Redis.from_url(url_or_client, **options)
             pool = client.connection_pool
             pool.connection_class(**pool.connection_kwargs)  # Refuses an unknown option now.
             return client

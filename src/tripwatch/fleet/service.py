@@ -14,6 +14,7 @@ from tripwatch.control.reports import HEALTHY, STATES, CircuitReport
 from tripwatch.control.service import CircuitStatus, Service, ServiceError, summarise
 from tripwatch.core.checks import printable
 from tripwatch.fleet.heartbeat import DETAILS
+from tripwatch.fleet.hosts import read_process_id
 from tripwatch.fleet.records import Record, SharedOutage, decode, write_override
 from tripwatch.fleet.server import Server, as_text
 
@@ -48,7 +49,7 @@ class FleetService(Service):
         with self._explaining_errors():
             self.server.ask(reports=[write_override(name, override, "order", time.monotonic())])
 
-    def _read_processes(self) -> defaultdict[str, list[tuple[str, CircuitReport]]]:
+    def _read_processes(self) -> defaultdict[str, list[tuple[str, str, CircuitReport]]]:
         with self.server.client.pipeline(transaction=False) as pipeline:
             pipeline.zrange(f"{self.server.prefix}processes", 0, -1)
             (ids,) = pipeline.execute(raise_on_error=False)
@@ -58,11 +59,11 @@ class FleetService(Service):
             entries = pipeline.execute(raise_on_error=False)
         found = defaultdict(list)
         for process, entry in zip(ids, entries, strict=True):
-            host = printable(process.rpartition("/")[0])
+            place = read_process_id(process)
             fields = {as_text(key): as_text(value) for key, value in _or_nothing(entry).items()}
             for name, state in fields.items():
                 if state in STATES:
-                    found[name].append((host, _report(state, fields.get(DETAILS + name))))
+                    found[name].append((*place, _report(state, fields.get(DETAILS + name))))
         return found
 
     @contextmanager

@@ -1,7 +1,6 @@
 """The store that an application gives to its breakers."""
 
 import os
-import socket
 import weakref
 from typing import Any, Self
 
@@ -13,12 +12,12 @@ from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.control.service import URL_VARIABLE
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
+from tripwatch.fleet.hosts import LONGEST_HOST, find_host
 from tripwatch.fleet.quorum import Quorum
 from tripwatch.fleet.server import Server
 from tripwatch.fleet.thread import StoreThread
 
 DEFAULT_QUORUM = Quorum()
-LONGEST_HOST = 128
 CLOSE_TIMEOUT = 0.5
 
 Place = tuple[str, int, str]
@@ -40,11 +39,11 @@ class RedisStore:
     and namespace, or makes one, from `TRIPWATCH_REDIS_URL` if a password or a client was given.
 
     Args:
-        url_or_client: A `redis://`, `rediss://` or `unix://` URL, or a `redis.Redis` that has a
-            `socket_timeout`.
+        url_or_client: A `redis://`, `rediss://` or `unix://` URL, or a `redis.Redis`. The
+            store opens its own connections with that client's settings, and a timeout of 2 s.
         namespace: Required. One for each service and environment, such as "checkout-staging".
-        host: Processes with the same value count as one host. The default is the host name; in
-            containers, give the node's name.
+        host: Processes with the same value count as one host. The default is the host name. In a
+            container it is an id of the node, so that the pods of one node count once.
         quorum: How many processes must trip before the circuit opens for all.
         join_timeout: How long this constructor waits for the fleet's state, so that the first
             calls already follow it. None does not wait.
@@ -64,7 +63,9 @@ class RedisStore:
                 "RedisStore needs a namespace, so that services which share a Redis cannot open "
                 'each other\'s circuits; namespace="default" finds what was stored without one'
             )
-        host = socket.gethostname()[:LONGEST_HOST] if host is None else host
+        container = ""
+        if host is None:
+            host, container = find_host()
         if not (isinstance(host, str) and host.isprintable() and 0 < len(host) <= LONGEST_HOST):
             raise ValueError(
                 f"host={host!r:.150} is not an id; give 1 to {LONGEST_HOST} printable characters"
@@ -74,7 +75,7 @@ class RedisStore:
         wait = 0 if join_timeout is None else checks.seconds("join_timeout", join_timeout)
         self._server = Server(url_or_client, namespace)
         self._quorum = quorum
-        self._thread = StoreThread(self._server, host, quorum)
+        self._thread = StoreThread(self._server, host, container, quorum)
         weakref.finalize(self, self._thread.stop)
         _stores.add(self)
         self._thread.has_tried_once.wait(wait)

@@ -3,7 +3,6 @@
 import math
 import os
 import queue
-import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from tripwatch.control.agent import is_worker
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.health import Health
 from tripwatch.fleet.heartbeat import HeartbeatDiff
+from tripwatch.fleet.hosts import new_process_id
 from tripwatch.fleet.link import CircuitSync
 from tripwatch.fleet.quorum import Quorum
 from tripwatch.fleet.records import Report, Update
@@ -35,8 +35,8 @@ Members = list[tuple[CircuitSync, SharedCircuit]]
 
 
 class StoreThread:
-    def __init__(self, server: Server, host: str, quorum: Quorum) -> None:
-        self._server, self._host, self._quorum = server, host, quorum
+    def __init__(self, server: Server, host: str, container: str, quorum: Quorum) -> None:
+        self._server, self._place, self._quorum = server, (host, container), quorum
         # A plain dict, because a copy of it is atomic while other threads make breakers.
         self._links: dict[Callable[[], SharedCircuit | None], CircuitSync] = {}
         self._view = RecordCache(host)
@@ -45,7 +45,7 @@ class StoreThread:
 
     def start(self) -> None:
         """Also called in a forked child, which joins as a new process with its parent's view."""
-        self.process_id = f"{self._host}/{os.getpid()}-{secrets.token_hex(3)}"
+        self.process_id = new_process_id(*self._place)
         self.health = Health(self._server.address)
         self.has_tried_once = threading.Event()
         # The class is looked up now, since gevent may have replaced it after this was imported.
