@@ -62,7 +62,7 @@ class _Watcher:
         if not self._is_installed:
             return
         self._register = faulthandler.register
-        faulthandler.register = self._make_way  # type: ignore[assignment]
+        faulthandler.register = self._make_way
         self._masks: dict[int, set[int | signal.Signals]] = {}
         # C code that holds the GIL would keep the thread from running. So the next handler is
         # `alarm`, which is given SIGTERM's number and ends the process 15 seconds later.
