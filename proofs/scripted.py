@@ -47,14 +47,3 @@ class ScriptedThrottle:
 
     def failed(self, now: float, number: int) -> Evidence | None:
         return self.verdict
-
-
-class ScriptedSilence:
-    verdict: Evidence | None = None
-    watch = pause = forget = failed = _nothing
-
-    def length(self, now: float) -> float:
-        return 0.0
-
-    def evidence(self, now: float) -> Evidence | None:
-        return self.verdict

@@ -6,11 +6,13 @@ The world keeps its own record of who was admitted when, so no check trusts the 
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
-from proofs.scripted import EVIDENCE, OVERLOAD, ScriptedAdaptive, ScriptedSilence, ScriptedThrottle
-from tripwatch.core import machine
+from proofs.scripted import EVIDENCE, OVERLOAD, ScriptedAdaptive, ScriptedThrottle
+from tripwatch.core import hangs, machine
 from tripwatch.core.backoff import Backoff
+from tripwatch.core.latency import SAMPLES
 from tripwatch.core.phases import (
     CallRecord,
     Closed,
@@ -91,6 +93,8 @@ class World:
         self.throttling = False
         self.idling_matters = policy.probes_take_turns
         self.machine = machine.Machine("explored", policy, self.now, self.hear, print)
+        # Successes can be skipped only once the latency is known.
+        self.machine.latency.samples = SAMPLES
 
     def steps(self, scenario: Scenario) -> list[Step]:
         steps = OUTSIDE_STEPS.copy()
@@ -112,14 +116,12 @@ class World:
                     yield "fail_and_throttle", index
             if phase.throttling:
                 yield ("throttled_call",)
-            if phase.silence:
-                yield ("hear_silence",)
+            if any(caller.counts for caller in self.callers):
+                yield ("find_hang",)
 
     def take(self, step: Step) -> None:
         getattr(self, step[0])(*step[1:])
         phase: Any = self.machine.phase
-        if isinstance(phase, Closed) and phase.silence:
-            phase.silence = cast(Any, ScriptedSilence())
         throttles = isinstance(phase, Closed) and phase.throttling is not None
         require(self.throttling == throttles, "the start and end of throttling are announced")
         require(self.state is self.machine.phase.state, "every change is announced")
@@ -174,15 +176,16 @@ class World:
     def call(self) -> bool:
         ticket = CallRecord()
         ticket.started, ticket.phase, ticket.first_item_after = self.now, None, None
-        ticket.waiting_since = self.now
-        unwatched = self.now < self.machine.next_due and self.machine.unwatched
-        before = unwatched and self._circuit()
+        ticket.waiting_since, ticket.may_be_silent = self.now, False
+        unrestricted = self.now < self.machine.next_due and self.machine.unrestricted
+        before = unrestricted and self._circuit()
         self.look()
         admitted = self.machine.admit(ticket, self.now) is None
-        # No success is ever timed here, so under `Adaptive` no admission would be skipped.
-        if unwatched and not isinstance(self.machine.policy.trip, ScriptedAdaptive):
+        if unrestricted:
             has_slow_after = self.machine.policy.slow_after is not None
-            idle = ticket.phase is unwatched and (ticket in self.machine.watched) == has_slow_after
+            idle = (
+                ticket.phase is unrestricted and (ticket in self.machine.watched) == has_slow_after
+            )
             require(idle and before == self._circuit(), "a skipped admission does nothing")
         if not admitted:
             return False
@@ -243,10 +246,11 @@ class World:
             require(not self.call(), "no call gets past the throttle")
             phase.throttling.throttle.rejects = False
 
-    def hear_silence(self) -> None:
+    def find_hang(self) -> None:
         phase: Any = self.machine.phase
-        phase.silence.verdict = EVIDENCE
-        self.look()
+        phase.next_hang_check, self.machine.latency.unanswered = self.now, hangs.WAITING_CALLS
+        with patch.object(hangs, "find_hang", lambda *_: (self.now, self.now)):
+            self.look()
         require(self.state is OPEN, "silence opens the circuit")
 
     def abandon(self, index: int) -> None:
@@ -267,13 +271,13 @@ class World:
         caller = self.callers[index]
         late = self.machine.is_slow(caller.ticket, self.now)
         if late:
-            self._settle(caller, self.machine.delivered, self.now)
+            self._settle(caller, self.machine.first_item, self.now)
             caller.counts = caller.thought_hung = False
         else:
             is_probe = caller.counts and caller.probing
             caller.on_trial = is_probe and self._min_stream_time() > 0
             self.passed += is_probe and not caller.on_trial
-            self._answer(caller, self.machine.delivered)
+            self._answer(caller, self.machine.first_item)
         caller.streaming, caller.probing, caller.may_be_overdue = True, False, False
 
     def _answer(self, caller: Caller, tell: Any) -> bool:
@@ -319,7 +323,9 @@ class World:
 
     def reconfigure(self, policy: Policy) -> None:
         self.look()
-        self.machine.reconfigure(self.now, policy, [caller.ticket for caller in self.callers])
+        self.machine.in_flight = [caller.ticket for caller in self.callers]
+        self.machine.reconfigure(self.now, policy)
+        self.machine.in_flight = ()
         for caller in self.callers:
             waiting = caller.may_be_overdue or (caller.counts and not caller.streaming)
             caller.may_be_overdue = waiting and policy.slow_after is not None
@@ -350,11 +356,7 @@ class World:
     # Telling worlds apart. Times are relative and capped, so there are finitely many.
 
     def fingerprint(self) -> Hashable:
-        phase: Any = self.machine.phase
-        # Any answer ends a silence, even a stale one, so this is not part of `_circuit`.
-        silence = isinstance(phase, Closed) and phase.silence is not None
-        callers = map(self._describe, self.callers)
-        return self._circuit(), silence, self.state, self.passed, *callers
+        return self._circuit(), self.state, self.passed, *map(self._describe, self.callers)
 
     def _circuit(self) -> tuple[object, ...]:
         real, now = self.machine, self.now
@@ -388,7 +390,7 @@ class World:
             rounds,
             trial,
             real.ignores_successes,
-            real.unwatched is phase,
+            real.unrestricted is phase,
         )
 
     def _held(self) -> list[set[CallRecord]]:

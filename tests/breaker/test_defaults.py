@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import fail
 from tripwatch import CircuitBreaker, CircuitOpenError, NetFailures
+from tripwatch.breaker.engine import Engine
 from tripwatch.testing import FakeClock
 
 NEVER = math.inf
@@ -185,6 +186,14 @@ def test_calls_that_wait_on_their_own_side_are_no_hang(warm):
         warm.call(NEVER).pause()
         warm.wait(0.1)
     assert not warm.changes
+
+
+@pytest.mark.parametrize("apart", [0.001, 0.05, 30])
+@pytest.mark.parametrize("overlapping", [1, 8])
+def test_a_healthy_circuit_admits_without_its_lock_at_any_rate(monkeypatch, apart, overlapping):
+    traffic = Traffic(telemetry=None)
+    monkeypatch.setattr(Engine, "decide", lambda *_: pytest.fail("it took the slow path"))
+    assert traffic.run(100 * apart, 1 / apart, takes=0.9 * overlapping * apart) == 100
 
 
 def test_a_hang_is_seen_though_it_fills_the_clients_pool_at_once(warm):

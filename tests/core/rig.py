@@ -1,7 +1,7 @@
 """A bare machine with a clock, driven as a breaker drives it."""
 
 from tripwatch.core.machine import Machine
-from tripwatch.core.phases import CallRecord, retry_after
+from tripwatch.core.phases import NOT_WAITING, CallRecord, retry_after
 from tripwatch.core.policy import Policy
 from tripwatch.core.rules import ConsecutiveFailures
 
@@ -48,9 +48,11 @@ class Rig:
     def ask(self):
         ticket = CallRecord()
         ticket.started, ticket.phase, ticket.first_item_after = self.now, None, None
-        ticket.waiting_since = self.now
+        ticket.waiting_since, ticket.may_be_silent = self.now, False
         self.machine.advance(self.now, ticket)
-        return ticket, self.machine.admit(ticket, self.now)
+        if (refusal := self.machine.admit(ticket, self.now)) is None:
+            self.in_flight.append(ticket)
+        return ticket, refusal
 
     def refusal(self):
         return self.ask()[1]
@@ -60,14 +62,31 @@ class Rig:
         assert refusal is None
         return ticket
 
+    def end(self, ticket=None):
+        if (ticket := ticket or self.start()) in self.in_flight:
+            self.in_flight.remove(ticket)
+        return ticket
+
     def succeed(self, ticket=None):
-        self.machine.succeeded(ticket or self.start(), self.now)
+        self.machine.succeeded(self.end(ticket), self.now)
+        self.machine.latency.succeeded(self.now, -1)
 
     def fail(self, ticket=None, **details):
-        self.machine.failed(ticket or self.start(), self.now, "Boom", **details)
+        self.machine.failed(self.end(ticket), self.now, "Boom", **details)
+
+    def ignore(self, ticket=None):
+        self.machine.ignored(self.end(ticket), self.now)
 
     def deliver(self, ticket):
-        self.machine.delivered(ticket, self.now)
+        self.machine.first_item(ticket, self.now)
+
+    def pause(self, ticket):
+        ticket.waiting_since = NOT_WAITING
+        self.machine.unwatch(ticket)
+
+    def resume(self, ticket):
+        ticket.waiting_since = self.now
+        self.machine.watch(ticket)
 
     def trip(self):
         for _ in range(10):
@@ -87,6 +106,6 @@ class Rig:
         assert self.state == "closed"
         return self
 
-    def reconfigure(self, *under_way, **options):
+    def reconfigure(self, **options):
         self.options |= options
-        self.machine.reconfigure(self.now, Policy(**self.options), under_way)
+        self.machine.reconfigure(self.now, Policy(**self.options))

@@ -10,6 +10,11 @@ def pace_after(*durations):
     return latency
 
 
+def end_silence(latency, now, length, took):
+    latency.last_success = now - length
+    latency.ended_silence(now, took)
+
+
 def test_the_usual_call_is_assumed_until_one_is_measured():
     assert pace_after().usual == 0.2
     assert pace_after(3).usual == 3
@@ -41,19 +46,19 @@ def test_a_hang_is_two_seconds_or_four_usual_calls_and_a_minute_until_five_are_m
 
 def test_twice_the_longest_silence_of_ten_minutes_is_no_hang():
     latency = pace_after(*[0.1] * 5)
-    latency.ended_silence(1000, 5, 9)
-    latency.ended_silence(1100, 5, 4)
+    end_silence(latency, 1000, 5, 9)
+    end_silence(latency, 1100, 5, 4)
     assert [latency.hang_time(now) for now in (1599, 1600)] == [10, 2]
-    latency.ended_silence(1700, 0.5, 1.5)
+    end_silence(latency, 1700, 0.5, 1.5)
     assert latency.hang_time(1700) == 2
     for now in (1800, 2000):
-        latency.ended_silence(now, 3, 3)
+        end_silence(latency, now, 3, 3)
     assert latency.hang_time(2599) == 6
 
 
 def test_a_slow_call_among_slow_calls_is_remembered_however_short_the_silence():
     latency = pace_after(*[8] * 5)
-    latency.ended_silence(0, 0.1, 10)
+    end_silence(latency, 0, 0.1, 10)
     for _ in range(100):
         latency.succeeded(0, 0.1)
     assert latency.hang_time(0) == 16

@@ -162,9 +162,9 @@ def test_the_interval_runs_from_the_newest_hung_probe_whichever_was_given_up_on_
 
 def test_a_paused_call_is_timed_from_its_restart():
     rig = Rig(slow_after=1).ready()
-    rig.machine.pause(probe := rig.start())
+    rig.pause(probe := rig.start())
     assert rig.wait(5).state == "half_open"
-    rig.machine.resume(probe, rig.now)
+    rig.resume(probe)
     assert (rig.wait(1).state, rig.wait(0.5).state) == ("half_open", "open")
 
 
@@ -172,8 +172,8 @@ def test_a_restart_watches_no_call_that_cannot_become_overdue():
     untimed, moved_on = Rig(), Rig(slow_after=1)
     tickets = untimed.start(), moved_on.start()
     for rig, ticket in zip((untimed, moved_on.trip()), tickets, strict=True):
-        rig.machine.pause(ticket)
-        rig.machine.resume(ticket, rig.now)
+        rig.pause(ticket)
+        rig.resume(ticket)
         assert not rig.machine.watched
 
 
@@ -355,23 +355,27 @@ def test_admission_is_not_skipped_once_a_call_may_be_overdue():
 
 def test_admission_is_never_skipped_where_it_does_something():
     rig = Rig(trip=When(bool, reset_every=1))
+    rig.machine.latency.samples = 10
     rig.succeed()
-    assert rig.machine.unwatched is None
+    assert rig.machine.unrestricted is None
     assert not rig.machine.ignores_successes
 
 
 def test_admission_may_be_skipped_only_while_closed_and_not_ramping():
     rig = Rig(ramp_up=10)
-    assert rig.machine.unwatched is rig.machine.phase
-    assert rig.trip().machine.unwatched is None
-    assert rig.recovered().machine.unwatched is None
+    assert rig.machine.unrestricted is rig.machine.phase
+    assert rig.trip().machine.unrestricted is None
+    assert rig.recovered().machine.unrestricted is None
     assert rig.wait(10).state == "closed"
-    assert rig.machine.unwatched is rig.machine.phase
+    assert rig.machine.unrestricted is rig.machine.phase
 
 
 def test_a_success_may_be_skipped_only_while_it_would_change_nothing():
     rig = Rig()
-    assert rig.machine.ignores_successes is False
+    for _ in range(10):  # Until then, each success has more weight in the latency average.
+        rig.succeed()
+        assert rig.machine.ignores_successes is False
+        rig.machine.latency.succeeded(rig.now, 0.1)
     rig.succeed()
     assert rig.machine.ignores_successes is True
     rig.fail()

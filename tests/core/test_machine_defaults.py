@@ -1,9 +1,12 @@
 """The machine under the default rule, wait and probes."""
 
+from math import inf
+
 import pytest
 
 from tests.core.rig import Rig
 from tripwatch import Adaptive, Backoff, ConsecutiveFailures, State, StateChange
+from tripwatch.core import hangs
 from tripwatch.core.adaptive import AdaptiveCounter, Recovery
 from tripwatch.core.backoff import jitter_source
 from tripwatch.core.phases import RemoteOrigin, Transition, admitted_share, outage_of, pressure
@@ -57,14 +60,14 @@ def test_throttling_has_a_start_and_an_end_and_the_circuit_stays_closed():
     assert (outage_of(phase).cause, outage_of(phase).since) == ("Boom", 1000)
     assert pressure(phase, rig.now) == 1
     assert admitted_share(phase, rig.now) == pytest.approx(7.6 / 14)
-    assert rig.machine.unwatched is None
+    assert rig.machine.unrestricted is None
     assert [rig.refusal() for _ in range(3)] == [OVERLOADED, OVERLOADED, None]
 
     call, _ = rig.wait(5).ask()
     words = "no call needs rejecting"
     end = StateChange("db", State.CLOSED, State.CLOSED, words, "shadow", rejected_calls=2)
     assert rig.changes[1:] == [Transition(end, call, None, 1005, True)]
-    assert rig.machine.phase is rig.machine.unwatched is phase
+    assert rig.machine.phase is rig.machine.unrestricted is phase
     assert (pressure(phase, rig.now), admitted_share(phase, rig.now)) == (0, 1)
     assert outage_of(phase) is None
 
@@ -174,7 +177,6 @@ def test_silence_opens_the_circuit_and_a_late_answer_closes_it():
     )
     _, cause, outage, *_ = rig.changes[-1]
     assert (cause, outage.cause, outage.since) == (call, "unanswered", rig.now)
-    assert outage.unanswered.silence is None
     rig.fail(rig.calls[0])
     rig.succeed(rig.calls[0])
     assert rig.state == "open"
@@ -196,10 +198,10 @@ def test_a_late_answer_withdraws_no_trip_for_failures():
         lambda rig, call: rig.succeed(call),
         lambda rig, call: rig.deliver(call),
         lambda rig, call: rig.fail(call),
-        lambda rig, call: rig.machine.ignored(call, rig.now),
-        lambda rig, call: rig.machine.pause(call),
-        lambda rig, call: rig.machine.allow_silence(call),
-        lambda rig, call: rig.machine.forget_calls(),
+        lambda rig, call: rig.ignore(call),
+        lambda rig, call: rig.pause(call),
+        lambda rig, call: setattr(call, "may_be_silent", True),
+        lambda rig, call: (rig.in_flight.clear(), rig.machine.forget_calls()),
         lambda rig, call: rig.reconfigure(trip=ConsecutiveFailures(9)),
     ],
 )
@@ -211,27 +213,38 @@ def test_what_is_no_silence(answer):
 
 def test_a_resumed_call_waits_again():
     rig = hung()
-    rig.machine.pause(rig.calls[-1])
-    rig.machine.resume(rig.calls[-1], rig.now)
+    rig.pause(rig.calls[-1])
+    rig.resume(rig.calls[-1])
     assert rig.wait(1).state == "open"
 
 
 def test_only_the_default_rule_hears_silence_and_never_before_slow_after():
     assert hung(trip=ConsecutiveFailures(2)).wait(60).state == "closed"
-    assert hung(slow_after=30).machine.phase.silence.hang_time == 30
-    rig = default()
-    rig.fail(), rig.succeed(), rig.start()
-    assert rig.machine.phase.silence.needed == 14
+    rig = hung(slow_after=30).wait(15)
+    for _ in range(3):
+        rig.wait(0.25).start()
+    assert rig.wait(14.75).state == "closed"
+    assert rig.wait(0.25).state == "open" and rig.machine.phase.outage.cause == "unanswered"
 
 
-def test_calls_just_after_a_success_are_not_watched_and_others_end_the_rest():
+@pytest.mark.parametrize(("calls", "state"), [(13, "closed"), (14, "open")])
+def test_recent_errors_raise_the_number_of_calls_that_must_wait(calls, state):
     rig = default()
-    rig.succeed()
-    rig.machine.latency.last_success = rig.now
-    rig.start()
-    assert rig.machine.ignores_successes and rig.machine.phase.silence is None
-    rig.wait(0.02).start()
-    assert rig.machine.ignores_successes is False and rig.machine.phase.silence
+    rig.fail(), rig.wait(1).succeed()
+    for _ in range(calls):
+        rig.wait(0.25).start()
+    assert rig.wait(60).state == state
+
+
+def test_calls_in_flight_are_looked_at_only_in_a_silence_and_then_once_a_second(monkeypatch):
+    rig, looks = default(), []
+    monkeypatch.setattr(hangs, "find_hang", lambda *_: looks.append(rig.now) or (inf, inf))
+    for _ in range(20):
+        rig.wait(5).start(), rig.succeed()
+    began = rig.now
+    for _ in range(24):
+        rig.wait(0.25).start()
+    assert [at - began for at in looks] == [3.25, 4.25, 5.25]
 
 
 def test_a_silence_that_ended_well_is_normal_unless_its_call_is_stale():
@@ -378,7 +391,7 @@ def test_an_ignored_probe_that_gave_no_item_passes_nothing():
 @pytest.mark.parametrize("method", ["pause", "unwatch"])
 def test_a_call_that_is_not_watched_keeps_no_other_from_being_overdue(method):
     rig = Rig(slow_after=1, trip=ConsecutiveFailures(1))
-    getattr(rig.machine, method)(call := rig.start())
+    (rig.pause if method == "pause" else rig.machine.unwatch)(call := rig.start())
     assert rig.wait(5).state == "closed"
     assert rig.machine.waited(call, rig.now) == (0 if method == "pause" else 5)
     rig.start()

@@ -156,7 +156,7 @@ def test_calls_stay_watched_until_slow_after_is_removed():
         rig.reconfigure(slow_after=slow_after)
     assert (kept.wait(2).state, removed.wait(9).state) == ("open", "closed")
     assert not removed.machine.watched
-    assert removed.machine.unwatched is removed.machine.phase
+    assert removed.machine.unrestricted is removed.machine.phase
 
 
 def test_switching_slow_after_on_watches_the_calls_still_waiting_oldest_first():
@@ -165,7 +165,8 @@ def test_switching_slow_after_on_watches_the_calls_still_waiting_oldest_first():
     rig.machine.close(rig.now, "reset")
     rig.deliver(stream := rig.start())
     older, newer = rig.start(), rig.wait(1).start()
-    rig.reconfigure(newer, stream, stale, older, slow_after=5)
+    rig.in_flight[:] = newer, stream, stale, older
+    rig.reconfigure(slow_after=5)
     assert list(rig.machine.watched) == [older, newer]
     assert rig.wait(6).state == "open"
 

@@ -10,9 +10,9 @@ from tripwatch._gc import collecting, is_finalising, postponed, run_outside_gc, 
 from tripwatch.breaker.classify import Verdict, judge_error
 from tripwatch.breaker.contention import wait_for
 from tripwatch.breaker.engine import Engine, replaying, running_probes
-from tripwatch.core.latency import SAMPLES
+from tripwatch.core.hangs import WAITING_CALLS
+from tripwatch.core.latency import LONG_WAIT, SAMPLES
 from tripwatch.core.phases import NOT_WAITING, HalfOpen
-from tripwatch.core.silence import QUIET_AFTER
 from tripwatch.core.states import (
     CLOSED,
     FAILURE,
@@ -28,6 +28,9 @@ from tripwatch.telemetry.reporter import Subject, TracedCall
 
 Scope: TypeAlias = tuple[Token[tuple[TracedCall, ...]], Token[Context] | None]
 
+# Python looks up a method of an imported name slowly, and every call needs this one.
+_current_replay = replaying.get
+
 
 def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "Call":
     """A call that must be settled, or a `RejectedError`."""
@@ -36,28 +39,35 @@ def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "
     call.engine = engine
     call.subject = subject
     call.outcome = call.span = call.context = call.attributes = call.first_item_after = None
+    call.may_be_silent = _current_replay()
     machine, settings, clock = engine.machine, engine.settings, engine.clock
-    call.phase = phase = machine.unwatched
+    phase, latency = machine.unrestricted, machine.latency
+    # A healthy circuit admits without the lock, unless it is time to look for hung or slow calls.
     if (
         phase is not None
         and not on_worker
-        and not settings.max_concurrent
-        and (now := clock()) < machine.next_due
-        and now - engine.latency.last_success < QUIET_AFTER
+        and settings.max_concurrent is None
+        and ((unanswered := latency.unanswered) < WAITING_CALLS or clock() < phase.next_hang_check)
+        and (settings.slow_after is None or not machine.watched or clock() < machine.next_due)
     ):
+        call.phase = phase
         call.state = CLOSED
-        call.started = call.waiting_since = now
+        call.started = call.waiting_since = clock()
         call.number = phase.admitted = phase.admitted + 1
+        latency.unanswered = unanswered + 1
         engine.in_flight.add(call)
-        if settings.slow_after and not replaying.get():
+        if settings.slow_after is not None and not call.may_be_silent:
             machine.watched[call] = None
+        has_changes = False
     elif rejection := engine.decide(call, on_worker):
         raise rejection.pop()  # A name for it would tie the error and this frame in a cycle.
+    else:
+        has_changes = bool(engine.outbox.pending)
     try:
         reporter = engine.reporter
         if reporter is not None and (reporter.traces.tracer or reporter.traces.may_exist()):
             reporter.started(call)
-        if engine.outbox.pending:
+        if has_changes:
             # A slow listener must not make a probe look slow.
             call.pause()
             engine.outbox.deliver()
@@ -122,32 +132,33 @@ class Call(TracedCall):
             detach(token)
 
     def pause(self) -> None:
-        with self.engine.lock:
-            self.engine.machine.pause(self)
+        """The call waits on its own side, so it is neither slow nor hung."""
+        self.waiting_since = NOT_WAITING
+        if self.engine.settings.slow_after:
+            with self.engine.lock:
+                self.engine.machine.unwatch(self)
 
     def resume(self, may_be_silent: bool = False) -> float:
-        engine = self.engine
-        with engine.lock:
-            now = engine.clock()
-            if self in engine.in_flight:
-                engine.machine.resume(self, now)
-                if replaying.get():
-                    engine.machine.unwatch(self)
-                elif may_be_silent:
-                    engine.machine.allow_silence(self)
+        """The call waits for the dependency. That wait is timed from now, which is returned."""
+        engine, is_replay = self.engine, bool(_current_replay())
+        now = engine.clock()
+        if self.first_item_after is None:
+            self.may_be_silent = may_be_silent or is_replay
+            self.waiting_since = now
+            if engine.settings.slow_after and not is_replay:
+                with engine.lock:
+                    if self in engine.in_flight and self.first_item_after is None:
+                        engine.machine.watch(self)
         return now
 
     def first_item(self) -> None:
         engine = self.engine
         with engine.lock:
             if self.first_item_after is None and self in engine.in_flight:
-                now = engine.clock()
-                if engine.settings.slow_after and engine.machine.is_slow(self, now):
-                    if replaying.get():
-                        self.phase = None  # A replay's slowness moves no circuit.
-                elif self.waiting_since <= now:
-                    engine.latency.succeeded(now, now - self.waiting_since)
-                engine.machine.delivered(self, now)
+                now, machine = engine.clock(), engine.machine
+                if engine.settings.slow_after and _current_replay() and machine.is_slow(self, now):
+                    self.phase = None  # A replay's slowness moves no circuit.
+                machine.first_item(self, now)
         if engine.outbox.pending:
             engine.outbox.deliver()
 
@@ -225,10 +236,10 @@ class Call(TracedCall):
                 engine.in_flight.remove(self)
             except KeyError:
                 return
-            if engine.shadow_admitted:
+            if engine.shadow_admitted is not None:
                 engine.shadow_admitted.discard(self)
             now = clock()
-            if engine.settings.slow_after:
+            if engine.settings.slow_after is not None:
                 machine.watched.pop(self, None)
                 # No wait is longer than its call, which rules out nearly all calls cheaply.
                 if now - self.started > engine.settings.slow_after and machine.is_slow(self, now):
@@ -238,15 +249,15 @@ class Call(TracedCall):
             self.outcome = outcome
             engine.totals.calls[outcome] += 1
             if outcome is SUCCESS:
-                if not machine.ignores_successes:
+                waited, latency = now - self.waiting_since, machine.latency
+                if machine.ignores_successes and waited <= LONG_WAIT:
+                    # This is `latency.succeeded`, whose call would add a twentieth to the cost.
+                    latency.last_success, latency.unanswered = now, 0
+                    if waited >= 0.0:
+                        latency.average += (waited - latency.average) / SAMPLES
+                else:
                     machine.succeeded(self, now)
-                if (since := self.waiting_since) is not NOT_WAITING:
-                    latency = engine.latency
-                    if latency.samples < SAMPLES:
-                        latency.succeeded(now, now - since)
-                    else:  # The same, written out, saves a tenth of the cost of a call.
-                        latency.average += (now - since - latency.average) / SAMPLES
-                        latency.last_success = now
+                    latency.succeeded(now, waited)
             else:
                 self._count_setback(outcome, now, error_type, retry_after)
         except BaseException:  # Ctrl-C must not leave a slot taken.
@@ -269,7 +280,7 @@ class Call(TracedCall):
         self, outcome: Outcome, now: float, error_type: str | None, retry_after: float
     ) -> None:
         engine = self.engine
-        if outcome is IGNORED or replaying.get():
+        if outcome is IGNORED or _current_replay():
             engine.machine.ignored(self, now)
         elif outcome is SLOW:
             engine.machine.failed(self, now)

@@ -16,7 +16,7 @@ from tripwatch.breaker.workers import Workers
 from tripwatch.core import phases
 from tripwatch.core.backoff import jitter_source
 from tripwatch.core.machine import Machine
-from tripwatch.core.phases import Closed, Forced, HalfOpen, Phase, retry_after
+from tripwatch.core.phases import Closed, Forced, HalfOpen, Open, Phase, retry_after
 from tripwatch.core.states import CLOSED, HALF_OPEN, IGNORED, OPEN, REJECTED, Snapshot
 from tripwatch.core.totals import Totals
 from tripwatch.telemetry import names
@@ -76,7 +76,7 @@ class Engine:
     def reconfigure(self, change: Callable[[Settings], Settings]) -> None:
         with self.up_to_date() as now:
             self._adopt(change(self.settings))
-            self.machine.reconfigure(now, self.settings, self.in_flight.copy())
+            self.machine.reconfigure(now, self.settings)
 
     # Admission
 
@@ -89,22 +89,28 @@ class Engine:
             if not lock.acquire(False):
                 wait_for(lock)
             call.started = call.waiting_since = now = clock()
-            machine.advance(now, call)
             phase = machine.phase
-            call.state = state = phase.state
-            if settings.shadow or type(phase) is Forced:
-                call.attributes = mode_field(machine.mode)
-            # Limits come first, so that a call they turn away takes no probe's slot.
-            if (on_worker or settings.max_concurrent) and state is not OPEN:
-                error = self._over_limit(on_worker)
-            if self.workers and type(phase) is HalfOpen:
-                self._forget_returned_probes(phase, self.workers)
-            if error is None and not (state is HALF_OPEN and self._is_within_probe(phase)):
-                reason = machine.admit(call, now)
-                if reason is not None:
-                    error = CircuitOpenError(self.name, state, reason, retry_after(phase, now))
-                elif replaying.get():
-                    machine.unwatch(call)
+            if type(phase) is Open and now < phase.until and not settings.shadow:
+                # Most rejections are these, and time and limits have nothing to add to them.
+                call.state = state = OPEN
+                error = CircuitOpenError(self.name, OPEN, phase.outage.reject(), phase.until - now)
+            else:
+                machine.advance(now, call)
+                phase = machine.phase
+                call.state = state = phase.state
+                if settings.shadow or type(phase) is Forced:
+                    call.attributes = mode_field(machine.mode)
+                # Limits come first, so that a call they turn away takes no probe's slot.
+                if (on_worker or settings.max_concurrent) and state is not OPEN:
+                    error = self._over_limit(on_worker)
+                if self.workers and type(phase) is HalfOpen:
+                    self._forget_returned_probes(phase, self.workers)
+                if error is None and not (state is HALF_OPEN and self._is_within_probe(phase)):
+                    reason = machine.admit(call, now)
+                    if reason is not None:
+                        error = CircuitOpenError(self.name, state, reason, retry_after(phase, now))
+                    elif call.may_be_silent:  # It is a replay.
+                        machine.unwatch(call)
             if error is None or settings.shadow:
                 self._let_in(call, on_worker, error)
                 return None

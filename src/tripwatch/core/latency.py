@@ -7,29 +7,43 @@ ASSUMED = 0.2
 SHORTEST_HANG = 0.05
 
 SHORTEST_SILENCE = 2.0
+# A shorter wait is no sign of a hang, and does not change `hang_time` when it ends.
+LONG_WAIT = SHORTEST_SILENCE / 2
 SILENCE_WHILE_UNMEASURED = 60.0
 SAMPLES_FOR_SILENCE = 5
 LONGEST_SILENCE_KEPT = 600.0
 
 
 class LatencyAverage:
-    __slots__ = ("average", "last_success", "longest_silence", "longest_silence_at", "samples")
+    __slots__ = (
+        "average",
+        "last_success",
+        "longest_silence",
+        "longest_silence_at",
+        "samples",
+        "unanswered",
+    )
 
     def __init__(self) -> None:
         self.average = 0.0
         self.samples = 0.0
         self.last_success = -math.inf
+        self.unanswered = 0
+        """How many calls a closed circuit has admitted since the last success."""
         self.longest_silence = self.longest_silence_at = 0.0
 
     def succeeded(self, now: float, took: float) -> None:
-        if self.samples < SAMPLES:
-            self.samples += 1.0
-        self.average += (took - self.average) / self.samples
+        """`took` is negative for a call that was not waiting, such as a stream at its end."""
         self.last_success = now
+        self.unanswered = 0
+        if took >= 0.0:
+            if self.samples < SAMPLES:
+                self.samples += 1.0
+            self.average += (took - self.average) / self.samples
 
-    def ended_silence(self, now: float, length: float, took: float) -> None:
-        """A silence that ended in a success is normal for this dependency."""
-        length = min(took, max(length, self.average))
+    def ended_silence(self, now: float, took: float) -> None:
+        """A silence that ends in a success is normal here. Call this before `succeeded`."""
+        length = min(took, max(now - self.last_success, self.average))
         if length >= self._longest_silence(now):
             self.longest_silence, self.longest_silence_at = length, now
 

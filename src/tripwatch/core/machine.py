@@ -21,13 +21,13 @@ Invariants:
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from tripwatch.core import probing
+from tripwatch.core import hangs, probing
 from tripwatch.core.adaptive import AdaptiveCounter, Recovery
 from tripwatch.core.counters import Evidence, Failure, OnFault, Overload
-from tripwatch.core.latency import LatencyAverage
+from tripwatch.core.latency import LONG_WAIT, SAMPLES, LatencyAverage
 from tripwatch.core.phases import (
     NOT_WAITING,
     CallRecord,
@@ -39,13 +39,13 @@ from tripwatch.core.phases import (
     Outage,
     Phase,
     RemoteOrigin,
+    Silence,
     Throttling,
     Transition,
     outage_of,
 )
 from tripwatch.core.policy import Policy
 from tripwatch.core.ramp import Ramp
-from tripwatch.core.silence import QUIET_AFTER, HangDetector
 from tripwatch.core.states import CLOSED, Mode, State, StateChange
 from tripwatch.core.throttle import Throttle
 
@@ -62,20 +62,17 @@ class Machine:
         "on_fault",
         "phase",
         "policy",
-        "unwatched",
+        "unrestricted",
         "watched",
     )
 
     phase: Phase
-    unwatched: Closed | None
-    """The phase, while `admit` would only number a call and, for `slow_after`, watch it.
-
-    That holds up to `next_due`, for a call that begins within `QUIET_AFTER` of a success.
-    """
+    unrestricted: Closed | None
+    """The phase, while it is closed and `admit` would only count and watch a call."""
     next_due: float
     """No call is overdue before this."""
     ignores_successes: bool
-    """Whether `succeeded` would only stop watching the call."""
+    """Whether a success with no `LONG_WAIT` would only move a latency average that is complete."""
 
     def __init__(
         self,
@@ -84,7 +81,7 @@ class Machine:
         now: float,
         announce: Callable[[Transition], None],
         on_fault: OnFault,
-        in_flight: Sized = (),
+        in_flight: Collection[CallRecord] = (),
     ) -> None:
         self.name, self.policy = name, policy
         self.announce, self.on_fault, self.in_flight = announce, on_fault, in_flight
@@ -110,10 +107,8 @@ class Machine:
                 self._enter(phase)
             if phase.throttling and phase.throttling.throttle.is_over(now):
                 self._end_throttling(now, "no call needs rejecting", cause)
-            if phase.silence and (evidence := phase.silence.evidence(now)):
-                (words, numbers), phase.silence = evidence, None
-                outage = Outage(words, "unanswered", now, numbers=numbers, unanswered=phase)
-                self._trip(phase, now, outage, cause)
+            if now >= phase.next_hang_check:
+                self._check_for_hang(phase, now, cause)
         elif type(phase) is HalfOpen:
             for stream in list(phase.probing_streams):
                 if now - stream.started >= phase.outage.min_stream_time:
@@ -129,6 +124,33 @@ class Machine:
         since = min(oldest.waiting_since, now) if oldest else now
         self.next_due = since + (self.policy.slow_after or math.inf)
 
+    def _check_for_hang(self, phase: Closed, now: float, cause: CallRecord | None) -> None:
+        if self.latency.unanswered < hangs.WAITING_CALLS:
+            return
+        # A call that begins from now on must wait at least this long before it counts.
+        phase.next_hang_check = now + LONG_WAIT
+        if (silence := self._silence(phase)) is None:
+            return
+        began, proved_at = hangs.find_hang(silence, self.in_flight, now, self._hang_time(now))
+        phase.next_hang_check = min(phase.next_hang_check, proved_at)
+        if now >= proved_at:
+            length = round(now - began, 1)
+            words, numbers = f"no call was answered for {length:g} s", {"unanswered_for": length}
+            outage = Outage(words, "unanswered", now, numbers=numbers, unanswered=phase)
+            self._trip(phase, now, outage, cause)
+
+    def _silence(self, phase: Closed) -> Silence | None:
+        """Only the default rule looks for hangs."""
+        if not isinstance(phase.counter, AdaptiveCounter):
+            return None
+        since = max(self.latency.last_success, phase.since)
+        if phase.silence is None or phase.silence.since != since:
+            phase.silence = Silence(since, int(phase.counter.noise), [])
+        return phase.silence
+
+    def _hang_time(self, now: float) -> float:
+        return max(self.latency.hang_time(now), self.policy.slow_after or 0.0)
+
     # Admission
 
     def admit(self, call: CallRecord, now: float) -> str | None:
@@ -138,9 +160,9 @@ class Machine:
             if phase.ramp and not phase.ramp.admits(now):
                 return f"ramping up, admitting {phase.ramp.share(now):.0%} of calls"
             if phase.throttling and not phase.throttling.throttle.admits(now):
-                phase.throttling.outage.rejected += 1
-                return phase.throttling.outage.reason
+                return phase.throttling.outage.reject()
             call.number = phase.admitted = phase.admitted + 1
+            self.latency.unanswered += 1
             phase.counter.admitted(now)
         elif type(phase) is HalfOpen and probing.has_free_slot(phase, self.policy, now):
             phase.probe_slots[call] = phase.outage.probes[call] = None
@@ -149,53 +171,23 @@ class Machine:
         elif phase.state is CLOSED:
             return None
         else:
-            phase.outage.rejected += 1
-            return phase.outage.reason
+            return phase.outage.reject()
         call.phase = phase
-        self._watch(call, now)
+        if self.policy.slow_after is not None:
+            self.watched[call] = None
         return None
 
     # Calls that wait
 
-    def _watch(self, call: CallRecord, now: float) -> None:
-        phase = self.phase
-        if self.policy.slow_after is not None:
-            self.watched[call] = None
-        if (
-            type(phase) is Closed
-            and now - self.latency.last_success >= QUIET_AFTER
-            and isinstance(phase.counter, AdaptiveCounter)
-        ):
-            if phase.silence is None:
-                hang_time = max(self.latency.hang_time(now), self.policy.slow_after or 0.0)
-                phase.silence = HangDetector(hang_time, int(phase.counter.noise))
-            phase.silence.watch(call, now)
-            self.ignores_successes = False
-
     def unwatch(self, call: CallRecord) -> None:
-        """However long the call takes, it is neither overdue nor a sign of a hang."""
+        """The call cannot become overdue."""
         self.watched.pop(call, None)
-        self.allow_silence(call)
 
-    def allow_silence(self, call: CallRecord) -> None:
-        """The call may rightly get no answer for a long time, as a subscription may."""
-        if type(self.phase) is Closed and self.phase.silence:
-            self.phase.silence.forget(call)
-
-    def pause(self, call: CallRecord) -> None:
-        """The call waits on its own side, so it cannot become overdue."""
-        call.waiting_since = NOT_WAITING
+    def watch(self, call: CallRecord) -> None:
+        """The call has just begun to wait again, so it is the last that can become overdue."""
         self.watched.pop(call, None)
-        if type(self.phase) is Closed and self.phase.silence:
-            self.phase.silence.pause(call)
-
-    def resume(self, call: CallRecord, now: float) -> None:
-        """The call waits for the dependency, and that wait is timed from now."""
-        self.pause(call)
-        if call.first_item_after is None:
-            call.waiting_since = now
-            if call.phase is self.phase:
-                self._watch(call, now)
+        if call.phase is self.phase and self.policy.slow_after is not None:
+            self.watched[call] = None
 
     def waited(self, call: CallRecord, now: float) -> float:
         if call.first_item_after is not None:
@@ -209,7 +201,7 @@ class Machine:
     # Answers
 
     def succeeded(self, call: CallRecord, now: float) -> None:
-        self._answered(call, now)
+        self._answered(call, now, now - call.waiting_since)
         phase = self.phase
         if call.phase is not phase:
             if self.policy.shadow and type(phase) is Closed and phase.throttling:
@@ -218,20 +210,26 @@ class Machine:
             phase.counter.succeeded(now, call.number)
             if phase.throttling:
                 phase.throttling.throttle.succeeded()
-            self.ignores_successes = phase is self.unwatched and phase.counter.ignores_successes()
+            self.ignores_successes = (
+                phase is self.unrestricted
+                and phase.counter.ignores_successes()
+                and self.latency.samples == SAMPLES
+            )
         elif type(phase) is HalfOpen and (
             call.first_item_after is None or call in phase.probing_streams
         ):
             self._pass_probe(phase, call, now)
 
-    def delivered(self, call: CallRecord, now: float) -> None:
+    def first_item(self, call: CallRecord, now: float) -> None:
         """A stream's first item came. That feeds no rule, but it can pass a probe."""
-        call.first_item_after = self.waited(call, now)
-        call.waiting_since = NOT_WAITING
-        if self.is_slow(call, now):
+        waited, slow_after = now - call.waiting_since, self.policy.slow_after
+        call.first_item_after, call.waiting_since = waited if waited > 0.0 else 0.0, NOT_WAITING
+        if slow_after is not None and waited > slow_after:
             self.failed(call, now)
             return
-        self._answered(call, now)
+        if slow_after is not None or waited > LONG_WAIT or not self.unrestricted:
+            self._answered(call, now, waited)
+        self.latency.succeeded(now, waited)
         phase = self.phase
         if call.phase is phase and type(phase) is HalfOpen:
             if phase.outage.min_stream_time:
@@ -239,13 +237,12 @@ class Machine:
             else:
                 self._pass_probe(phase, call, now)
 
-    def _answered(self, call: CallRecord, now: float) -> None:
+    def _answered(self, call: CallRecord, now: float, waited: float) -> None:
         self._free_slot(call)
         phase = self.phase
         if type(phase) is Closed:
-            if phase.silence and call.phase is phase:
-                self.latency.ended_silence(now, phase.silence.length(now), self.waited(call, now))
-            phase.silence = None
+            if call.phase is phase and waited > LONG_WAIT:
+                self.latency.ended_silence(now, waited)
         elif call.phase is not None and call.phase is phase.outage.unanswered:
             self.close(now, "a late answer came", call, with_ramp_up=True)
 
@@ -283,7 +280,6 @@ class Machine:
 
     def released(self, call: CallRecord) -> None:
         """The call is gone, so it holds no slot and waits for nothing."""
-        self.unwatch(call)
         self._free_slot(call)
         if type(self.phase) is HalfOpen:
             self.phase.probing_streams.pop(call, None)
@@ -308,8 +304,8 @@ class Machine:
     ) -> None:
         """The call failed, or with no `error_type`, was slow."""
         self._free_slot(call)
-        if type(self.phase) is Closed and self.phase.silence:
-            self.phase.silence.failed(call, now)
+        if type(self.phase) is Closed and (silence := self._silence(self.phase)):
+            hangs.note_failure(silence, call, now, self._hang_time(now))
         self._count_against(call, now, error_type, pushback)
 
     def _count_against(
@@ -454,7 +450,7 @@ class Machine:
         """The wait grows with the fleet's failed rounds, whichever process probed."""
         self.failed_rounds = rounds
 
-    def reconfigure(self, now: float, policy: Policy, under_way: Iterable[CallRecord] = ()) -> None:
+    def reconfigure(self, now: float, policy: Policy) -> None:
         old, self.policy, self.next_due = self.policy, policy, now
         phase = self.phase
         if policy.shadow != old.shadow and (outage := outage_of(phase)):
@@ -463,13 +459,13 @@ class Machine:
         if policy.slow_after is None:
             self.watched.clear()
         elif old.slow_after is None:
-            for call in sorted(under_way, key=lambda call: call.waiting_since):
+            for call in sorted(self.in_flight, key=lambda call: call.waiting_since):
                 if call.phase is phase and call.waiting_since != NOT_WAITING:
                     self.watched[call] = None
         if isinstance(phase, Closed):
             if policy.trip != old.trip:
                 self._end_throttling(now, "the trip rule was changed", None)
-                phase.counter, phase.silence = policy.trip.start(now, self.on_fault), None
+                phase.counter = policy.trip.start(now, self.on_fault)
             if policy.ramp_up is None:
                 phase.ramp = None
             self._enter(phase)
@@ -518,12 +514,12 @@ class Machine:
         self.announce(Transition(event, cause, outage_of(new), now))
 
     def _enter(self, phase: Phase) -> None:
-        self.unwatched, self.ignores_successes = None, False
+        self.unrestricted, self.ignores_successes = None, False
         self.phase = phase
         if isinstance(phase, Closed) and not (
             phase.ramp or phase.throttling or phase.counter.counts_admissions
         ):
-            self.unwatched = phase
+            self.unrestricted = phase
 
     # Reading
 

@@ -10,7 +10,6 @@ from typing import ClassVar, NamedTuple, TypeAlias, final
 from tripwatch.core.counters import RuleCounter
 from tripwatch.core.majority import CommonestError
 from tripwatch.core.ramp import Ramp
-from tripwatch.core.silence import HangDetector
 from tripwatch.core.states import State, StateChange
 from tripwatch.core.throttle import Throttle
 
@@ -20,7 +19,7 @@ NOT_WAITING = math.inf
 class CallRecord:
     """One call, as the machine knows it."""
 
-    __slots__ = ("first_item_after", "number", "phase", "started", "waiting_since")
+    __slots__ = ("first_item_after", "may_be_silent", "number", "phase", "started", "waiting_since")
 
     started: float
     waiting_since: float
@@ -31,6 +30,8 @@ class CallRecord:
     """Its place in the order of admission, if a closed phase admitted it."""
     first_item_after: float | None
     """How long a stream took to deliver."""
+    may_be_silent: object
+    """It is true if the call may rightly get no answer for a long time, as a subscription may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,11 @@ class Outage:
     unanswered: "Closed | None" = None
     """The phase that ended in silence. A success from it shows that the trip was mistaken."""
 
+    def reject(self) -> str:
+        """Count a rejection, and give its reason."""
+        self.rejected += 1
+        return self.reason
+
     def restart_rejected(self) -> None:
         self.other_calls, self.rejected = self.other_calls + self.rejected, 0
 
@@ -95,6 +101,16 @@ class Throttling(NamedTuple):
     outage: Outage
 
 
+class Silence(NamedTuple):
+    """The time since the last success, or since the circuit closed if that came later."""
+
+    since: float
+    error_percent: int
+    """How common errors were before it."""
+    timed_out: list[float]
+    """When each of the first few calls that failed after a long wait began to wait."""
+
+
 @final
 @dataclass(eq=False, slots=True)
 class Closed:
@@ -105,7 +121,9 @@ class Closed:
     ramp: Ramp | None = None
     admitted: int = 0
     throttling: Throttling | None = None
-    silence: HangDetector | None = None
+    silence: Silence | None = None
+    next_hang_check: float = -math.inf
+    """No hang can be proved before this."""
     causes: CommonestError = field(default_factory=CommonestError)
 
 

@@ -101,7 +101,7 @@ class NaiveBreaker:
         self.clock, self.options = clock, SimpleNamespace(**options)
         self.state, self.forced, self.until = "closed", False, None
         self.spell = self.outage = self.rounds = self.passed = self.trial = 0
-        self.recovered_at = self.ramp_ends = -math.inf
+        self.recovered_at = self.ramp_ends = self.last_success = -math.inf
         self.events = [Event(clock(), "start")]
         self.active, self.changes, self.good_calls, self.totals = [], [], [], Counter()
 
@@ -213,7 +213,8 @@ class NaiveBreaker:
             self.answered_well(call)
 
     def answered_well(self, call):
-        self.good_calls.append((self.clock(), self.waited(call)))
+        self.last_success = self.clock()
+        self.good_calls.append(self.waited(call))
         if self.is_probe(call) and call.first_item is not None and self.trial:
             call.on_trial = True
         else:
@@ -236,6 +237,7 @@ class NaiveBreaker:
         if call.on_trial and outcome in ("success", "ignored"):
             self.pass_probe(call)
         if outcome == "success":
+            self.last_success = self.clock()
             if call.spell == self.spell:
                 self.events.append(Event(self.clock(), "success"))
             if call.first_item is None:
@@ -264,9 +266,9 @@ class NaiveBreaker:
             return {"ignored"}
         if self.options.slow_after is not None:
             return {"timeout" if self.is_slow(call) else "ignored"}
-        if any(ended > call.started for ended, _ in self.good_calls):
+        if self.last_success > call.started:
             return {"ignored"}
-        usual = [took for _, took in self.good_calls] or [0.2]
+        usual = self.good_calls or [0.2]
         ran = self.waited(call)
         return {"timeout" if ran >= max(0.05, 2 * took) else "ignored" for took in usual}
 

@@ -37,7 +37,7 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
     ("method", "line", "broken", "invariant"),
     [
         ("succeeded", "call.phase is not phase", "False", "a stale result moves nothing"),
-        ("delivered", "call.phase is phase", "True", "closing takes enough probes"),
+        ("first_item", "call.phase is phase", "True", "closing takes enough probes"),
         (
             "_count_against",
             "if phase is not self.phase",
