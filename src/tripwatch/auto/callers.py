@@ -57,13 +57,12 @@ def is_exempt(skip: int = 0) -> bool:
         return True
     frame: Any = sys._getframe(skip + 1)
     for _ in range(FRAMES):
-        if frame.f_globals.get("__name__") not in _undecided:
-            module = frame.f_globals.get("__name__")
+        if (module := frame.f_globals.get("__name__")) not in _undecided:
             if (answer := _answer_for(module)) is not None:
                 return answer
             if len(_undecided) < MAX_MODULES:
                 _undecided.add(module)
-        if not (frame := frame.f_back):
+        if (frame := frame.f_back) is None:
             break
     return False
 

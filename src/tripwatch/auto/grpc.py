@@ -5,6 +5,7 @@ interceptor runs before the breaker.
 """
 
 import asyncio
+import copy
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
@@ -61,6 +62,38 @@ def _patch_call(shape: str, *, blocks: bool = False) -> Function:
     return partial(guarded, guard)
 
 
+def _guard_unary(
+    circuits: Circuits, call: OriginalCall, /, request: Any, *args: Any, **options: Any
+) -> Any:
+    """The commonest call is guarded without the interceptor, for a third less. Sync and asyncio."""
+    owner = call.owner
+    given = _Details(owner._method, *args, **options)
+    try:
+        guarded = circuits.grpc_router(owner._target).admit(given, False, None)
+    except RejectedError as error:
+        if hasattr(owner, "_loop"):
+            return adapter("grpc.aio_calls").rejected(error)
+        raise adapter("grpc.sync").rejected(error) from None
+    if guarded is None:
+        return call.send(request, *args, **options)
+    if guarded.details is not given:
+        args, options = (), given._asdict() | {"timeout": guarded.details.timeout}
+        del options["method"]
+    guarded.request = request
+    try:
+        with guarded.permit.active():
+            result = call.send(request, *args, **options)
+    except BaseException as error:
+        guarded.raised(error)
+        raise
+    if hasattr(owner, "_loop"):
+        result.add_done_callback(partial(adapter("grpc.aio_calls").judge_finished, guarded))
+        result._call_response.add_done_callback(partial(_judge_unsent, guarded))
+    else:
+        guarded.returned(result)
+    return result
+
+
 # asyncio: only a channel's constructor knows its target, so the interceptors go in there.
 
 
@@ -78,41 +111,20 @@ class _CurrentRouter(NamedTuple):
 
 
 def _patch_aio_unary(method: Function) -> Function:
-    """On a channel with no other interceptor, ours would add a task to each call."""
-
-    def guard(circuits: Circuits, call: OriginalCall, request: Any, **options: Any) -> Any:
-        owner, calls = call.owner, adapter("grpc.aio_calls")
-        details = _Details(owner._method, **options)
-        try:
-            guarded = circuits.grpc_router(owner._interceptors.target).admit(details, False, None)
-        except RejectedError as error:
-            return calls.rejected(error)
-        if guarded is None:
-            return call.send(request, **options)
-        try:
-            with guarded.permit.active():
-                rpc = call.send(request, **options | {"timeout": guarded.details.timeout})
-        except BaseException as error:
-            guarded.raised(error)
-            raise
-        rpc.add_done_callback(partial(calls.judge_finished, guarded))
-        rpc._call_response.add_done_callback(partial(_judge_unsent, guarded))
-        return rpc
-
-    direct = guarded(guard, method, is_suppressed)
+    """If ours is a channel's only interceptor, the call goes without it, which saves a task."""
+    direct = guarded(_guard_unary, method, is_suppressed)
 
     @wraps(method)
     def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_direct = type(owner._interceptors) is _NoInterceptors and not owner._interceptors
-        return (direct if is_direct else method)(owner, *args, **kwargs)
+        chain = owner._interceptors
+        if len(chain) != 1 or type(router := getattr(chain[0], "_router", 0)) is not _CurrentRouter:
+            return method(owner, *args, **kwargs)
+        if (plain := getattr(owner, "tripwatch_plain", None)) is None:
+            plain = copy.copy(owner)
+            plain._interceptors, plain._target, owner.tripwatch_plain = [], router.target, plain
+        return direct(plain, *args, **kwargs)
 
     return wrapper
-
-
-class _NoInterceptors(list[Any]):
-    """A channel's empty list of unary interceptors, which it hands to each of its methods."""
-
-    target: str | bytes
 
 
 def _judge_unsent(guarded: Any, sending: asyncio.Task[Any]) -> None:
@@ -124,25 +136,21 @@ def _judge_unsent(guarded: Any, sending: asyncio.Task[Any]) -> None:
 def _patch_aio_channel(initialise: Function) -> Function:
     @wraps(initialise)
     def wrapper(channel: Any, target: Any, *args: Any, **kwargs: Any) -> None:
-        is_direct = False
         with FaultBarrier():
             if state.circuits is not None and not kwargs:  # gRPC passes them all by position.
                 options, credentials, compression, interceptors = args
-                router = _CurrentRouter(target)
-                chain = adapter("grpc.aio").chain(router, interceptors, unary=bool(interceptors))
-                args, is_direct = (options, credentials, compression, chain), not interceptors
+                chain = adapter("grpc.aio").chain(_CurrentRouter(target), interceptors)
+                args = options, credentials, compression, chain
         initialise(channel, target, *args, **kwargs)
-        if is_direct:
-            channel._unary_unary_interceptors = _NoInterceptors()
-            channel._unary_unary_interceptors.target = target
 
     return wrapper
 
 
-PATCHES = {
+PATCHES: dict[str, dict[str, Function]] = {
     "grpc._channel": {
-        "_UnaryUnaryMultiCallable.__call__": _patch_call("unary_unary", blocks=True),
-        "_UnaryUnaryMultiCallable.with_call": _patch_call("unary_unary", blocks=True),
+        # An interceptor goes through `with_call`, so the stack can show none above `__call__`.
+        "_UnaryUnaryMultiCallable.__call__": partial(guarded, _guard_unary, exempt=is_suppressed),
+        "_UnaryUnaryMultiCallable.with_call": partial(guarded, _guard_unary),
         "_UnaryUnaryMultiCallable.future": _patch_call("unary_unary"),
         "_StreamUnaryMultiCallable.__call__": _patch_call("stream_unary", blocks=True),
         "_StreamUnaryMultiCallable.with_call": _patch_call("stream_unary", blocks=True),

@@ -20,14 +20,14 @@ def adapter(name: str) -> Any:
     return import_module(f"tripwatch.{name}")
 
 
-def guarded(guard: Function, method: Function, is_exempt: Function = is_exempt) -> Function:
+def guarded(guard: Function, method: Function, exempt: Function = is_exempt) -> Function:
     """`method`, by way of `guard(circuits, call, *args, **kwargs)` unless the call is exempt."""
 
     @wraps(method)
     def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = OriginalCall(method, owner)
         try:
-            if (circuits := state.circuits) is not None and not is_exempt():
+            if (circuits := state.circuits) is not None and not exempt():
                 return guard(circuits, call, *args, **kwargs)
         except BaseException as error:
             if not call.recover(error):

@@ -31,7 +31,8 @@ class _Member(CircuitBreaker):
         name = group._name_for(key)
         self._given = group._options_for(name)
         super().__init__(name, **self._given)
-        self._used = self._engine.clock()
+        self._clock = self._engine.clock
+        self._used_at, self._was_used = self._clock(), False
 
     def _make_emitter(self, name: str, telemetry: Telemetry | None) -> Emitter:
         priority = self._group._priority_of(name)
@@ -54,7 +55,7 @@ class _Member(CircuitBreaker):
         """How much would be lost by dropping it, from 0 to 2."""
         engine = self._engine
         phase, now = engine.machine.phase, engine.clock()
-        if now - self._used > UNUSED_AFTER and not isinstance(phase, Forced):
+        if now - self._used_at > UNUSED_AFTER and not isinstance(phase, Forced):
             return 0
         if engine.incident():
             return 2
@@ -92,12 +93,9 @@ class BreakerGroup(Picklable):
         self._register()
 
     def __getitem__(self, key: Hashable) -> CircuitBreaker:
-        with self._lock.value:
-            member = self._members.get(key)
-            if member is not None:
-                self._members.move_to_end(key)
-                member._used = member._engine.clock()
-                return member
+        if (member := self._members.get(key)) is not None:
+            member._used_at, member._was_used = member._clock(), True
+            return member
         # It is made outside the lock, since making the first instruments waits for the SDK.
         revision, member = self._revision, _Member(self, key)
         with self._lock.value:
@@ -152,10 +150,12 @@ class BreakerGroup(Picklable):
         return Priority.ORDINARY if name in self._named else Priority.OVERFLOW
 
     def _evict(self) -> None:
-        needs: dict[Hashable, int] = {}
+        # This is second-chance eviction, so that using a member takes no lock.
+        needs: dict[Hashable, tuple[int, bool]] = {}
         for key, member in self._members.items():
-            needs[key] = need = member._keep_priority()
-            if need == 0 or (need == 1 and len(needs) >= EVICTION_CANDIDATES):
+            needs[key] = need, was_used = member._keep_priority(), member._was_used
+            member._was_used = False
+            if (need == 0 and not was_used) or (need == 1 and len(needs) >= EVICTION_CANDIDATES):
                 break
         least_needed = min(needs, key=needs.__getitem__)
         # Those that are kept go to the back, so that the next search does not meet them again.

@@ -86,12 +86,10 @@ class _StreamStream(_Base, grpc.aio.StreamStreamClientInterceptor):
     intercept_stream_stream = _intercept(uploads=True, streams=True)
 
 
-def chain(
-    router: Router, outer: Iterable[Any] | None = None, *, unary: bool = True
-) -> list[grpc.aio.ClientInterceptor]:
+def chain(router: Router, outer: Iterable[Any] | None = None) -> list[grpc.aio.ClientInterceptor]:
     """The `outer` interceptors, and then ours for each call shape."""
     time_remaining.install()
-    shapes = *([_UnaryUnary] if unary else ()), _UnaryStream, _StreamUnary, _StreamStream
+    shapes = _UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream
     return [*(outer or ()), *(shape(router) for shape in shapes)]
 
 

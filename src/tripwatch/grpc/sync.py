@@ -19,6 +19,11 @@ from tripwatch.grpc.timers import start_timer
 from tripwatch.grpc.uploads import watch_requests
 
 
+def rejected(error: RejectedError) -> RejectedError:
+    """The same rejection, as a failed call of a sync channel."""
+    return recast(error, CircuitOpenRpcError, ConcurrencyLimitRpcError)
+
+
 def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
     def intercept(self: "Interceptor", continuation: Any, details: Any, request: Any) -> Any:
         timer = start_timer if streams or (uploads and self._cancels_uploads) else None
@@ -26,7 +31,7 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
             guarded = self._router.admit(details, streams, timer)
         except RejectedError as error:
             # It is returned, since on a future or stream gRPC turns a raised one into INTERNAL.
-            return recast(error, CircuitOpenRpcError, ConcurrencyLimitRpcError)
+            return rejected(error)
         if guarded is None:
             return continuation(details, request)
         guarded.request = None if uploads else request
