@@ -12,7 +12,7 @@ import httpx
 import tripwatch.grpc
 from tripwatch import CircuitBreaker, RejectedError
 from tripwatch.demo.inventory_pb2 import Item
-from tripwatch.demo.inventory_pb2_grpc import InventoryStub
+from tripwatch.demo.service import InventoryStub
 
 EXPECTED = (ConnectionError, TimeoutError, RejectedError, grpc.RpcError, httpx.TransportError)
 ITEM = Item(sku="a")
@@ -113,7 +113,7 @@ class Callers:
             return os.waitpid(child, 0)[1] == 0
         status = 1
         try:
-            self._world.health = "WELL"
+            self._world.health = "HEALTHY"
             for name in IN_CHILDREN * calls:
                 with suppress(*EXPECTED):
                     getattr(self, name)()

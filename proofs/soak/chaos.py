@@ -17,7 +17,7 @@ from tests.support import free_port
 
 class World(ExitStack):
     def __enter__(self):
-        self.health, self.faults = "WELL", collections.Counter()
+        self.health, self.faults = "HEALTHY", collections.Counter()
         self.target = f"127.0.0.1:{free_port()}"
         self.redis = self.enter_context(RedisServer())
         self.collector = self.enter_context(receiving())
@@ -70,7 +70,7 @@ class World(ExitStack):
         return {
             "dependency": [
                 *(
-                    (words, partial(self._set_health, health), partial(self._set_health, "WELL"))
+                    (words, partial(self._set_health, health), partial(self._set_health, "HEALTHY"))
                     for words, health in (
                         ("fails", "FAILING"),
                         ("is slow", "SLOW"),

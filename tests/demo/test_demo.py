@@ -11,12 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from xml.etree import ElementTree
 
+import grpc
 import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.grafana.receiver import receiving
 from tests.support import free_port
+from tripwatch.demo import inventory_pb2
+from tripwatch.demo.service import SERVICE, Inventory, InventoryStub
 
 EXTRAS = ("opentelemetry.exporter", "prometheus_client", "httpx", "requests", "aiohttp", "redis")
 WITHOUT_EXTRAS = f"sys.modules.update(dict.fromkeys({(*EXTRAS, 'pika')}))"
@@ -182,3 +185,14 @@ def test_what_cannot_be_done_is_said_in_a_line(tmp_path):
             assert process.returncode and not output
             assert words in errors and "Traceback" not in errors
     assert not list(tmp_path.iterdir())
+
+
+def test_the_server_and_the_stub_follow_the_proto_file():
+    service = inventory_pb2.DESCRIPTOR.services_by_name["Inventory"]
+    with Inventory(time_scale=0).serving() as target, grpc.insecure_channel(target) as channel:
+        stub = InventoryStub(channel)
+        assert (SERVICE, vars(stub).keys()) == (service.full_name, set(service.methods_by_name))
+        for method in service.methods:
+            answer = getattr(stub, method.name)(inventory_pb2.Item(sku="tea"))
+            answer = next(answer) if method.server_streaming else answer
+            assert method.output_type == answer.DESCRIPTOR

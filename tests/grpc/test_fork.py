@@ -7,8 +7,7 @@ def test_a_child_that_drops_the_parents_stream_leaves_it_alone():
         os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         import tripwatch.grpc
         from tripwatch.demo.inventory_pb2 import Item
-        from tripwatch.demo.inventory_pb2_grpc import InventoryStub
-        from tripwatch.demo.service import Inventory
+        from tripwatch.demo.service import Inventory, InventoryStub
 
         breaker = tripwatch.CircuitBreaker("b")
         with Inventory(time_scale=0).serving() as target:

@@ -37,17 +37,14 @@ class Recording:
 
     def __init__(self, duration: float, states: dict[str, str]) -> None:
         self.began = time.monotonic()
-        self.duration, self.first_states = duration, states
+        self.duration, self.states = duration, dict(states)
         self.elapsed = 0.0
         self.changes: list[Change] = []
         self.calls: Calls = Counter()
-        self.new_calls: list[tuple[float, Calls]] = []
+        self.samples: list[tuple[float, set[tuple[str, str]]]] = []
+        """The time of each, and every circuit's states and outcomes since the one before."""
         self.trip_trace: list[ReadableSpan] = []
         self.rejection_trace: list[ReadableSpan] = []
-
-    @property
-    def states(self) -> dict[str, str]:
-        return self.first_states | {change.circuit: change.new for change in self.changes}
 
 
 class Recorder(SpanProcessor):
@@ -75,6 +72,7 @@ class Recorder(SpanProcessor):
             with self._lock:
                 at = time.monotonic() - self.recording.began
                 self.recording.changes.append(Change(at, level, *details))
+                self.recording.states[record[names.NAME]] = new
         if level == "error":
             return record
         raise structlog.DropEvent
@@ -106,9 +104,10 @@ class Recorder(SpanProcessor):
                 totals[labels[names.NAME], CACHED] += value
         recording, new = self.recording, totals - self._totals
         self._totals = totals
+        changes = [(c.circuit, c.new) for c in recording.changes if c.at > recording.elapsed]
         recording.elapsed = time.monotonic() - recording.began
         recording.calls += new
-        recording.new_calls.append((recording.elapsed, new))
+        recording.samples.append((recording.elapsed, {*new, *changes, *recording.states.items()}))
 
     def _points(self) -> list[tuple[str, Any, int]]:
         data: Any = self.reader.get_metrics_data()

@@ -66,7 +66,7 @@ def totals(recording: Recording) -> Iterator[Text]:
 
 
 def change_line(change: Change) -> Text:
-    spared = f", {change.rejected} rejected" if change.new == "closed" else ""
+    rejected = f", {change.rejected} rejected" if change.new == "closed" else ""
     return Text.assemble(
         (f"{change.at:5.1f} s ", "dim"),
         (f"{change.level[:4]} ", "bold red" if change.level == "warning" else "dim"),
@@ -74,7 +74,7 @@ def change_line(change: Change) -> Text:
         _state(change.old),
         " → ",
         _state(change.new, 16 - len(change.old)),
-        change.reason.replace("calls failed, last:", "failed:") + spared,
+        change.reason.replace("calls failed, last:", "failed:") + rejected,
     )
 
 

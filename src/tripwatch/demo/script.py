@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Health(Enum):
-    WELL = auto()
+    HEALTHY = auto()
     FAILING = auto()
     SLOW = auto()
     OVERLOADED = auto()
@@ -23,13 +23,13 @@ class Act(NamedTuple):
 USUAL_DURATION = 32.0
 
 ACTS = (
-    Act("healthy", Health.WELL, 0, "Every call goes through."),
+    Act("healthy", Health.HEALTHY, 0, "Every call goes through."),
     Act("failing", Health.FAILING, 2, "Errors open the circuits; prices come from the cache."),
-    Act("recovered", Health.WELL, 6, "Probes pass, and the circuits close."),
+    Act("recovered", Health.HEALTHY, 6, "Probes pass, and the circuits close."),
     Act("slow", Health.SLOW, 9, "No errors, but overdue calls open the circuits too."),
-    Act("recovered", Health.WELL, 13, "Probes pass, and the circuits close again."),
+    Act("recovered", Health.HEALTHY, 13, "Probes pass, and the circuits close again."),
     Act("overloaded", Health.OVERLOADED, 17, "The circuits stay closed, and throttle."),
-    Act("recovered", Health.WELL, 22, "Throttling stops by itself."),
+    Act("recovered", Health.HEALTHY, 22, "Throttling stops by itself."),
     Act("flaky", Health.FLAKY, 28.5, "One call in three fails, and nothing trips."),
 )
 

@@ -1,4 +1,4 @@
-"""The Inventory service, on loopback, as well or unwell as it is told to be."""
+"""The Inventory service of `inventory.proto`, as healthy as it is told to be, and its client."""
 
 import threading
 import time
@@ -6,21 +6,30 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 
-from tripwatch.demo import inventory_pb2_grpc
 from tripwatch.demo.inventory_pb2 import Item, Price, Stock
 from tripwatch.demo.script import Health
 
+SERVICE = "tripwatch.demo.Inventory"
 USUAL_ANSWER, SLOW_ANSWER = 0.005, 0.9
 # When overloaded, each method serves this many calls a second, and can save up two.
 QUOTA, SAVED = 6, 2
 
 
-class Inventory(inventory_pb2_grpc.InventoryServicer):
+class InventoryStub:
+    def __init__(self, channel: grpc.Channel) -> None:
+        write = Item.SerializeToString
+        self.GetStock = channel.unary_unary(f"/{SERVICE}/GetStock", write, Stock.FromString)
+        self.GetPrice = channel.unary_unary(f"/{SERVICE}/GetPrice", write, Price.FromString)
+        self.WatchStock = channel.unary_stream(f"/{SERVICE}/WatchStock", write, Stock.FromString)
+
+
+class Inventory:
     def __init__(self, time_scale: float) -> None:
-        self.health = Health.WELL
+        self.health = Health.HEALTHY
         self._time_scale = time_scale
         self._stopping = threading.Event()
         self._lock = threading.Lock()
@@ -61,12 +70,17 @@ class Inventory(inventory_pb2_grpc.InventoryServicer):
         return used_until <= now
 
     @contextmanager
-    def serving(self) -> Iterator[str]:
-        """Gives the address."""
+    def serving(self, address: str = "127.0.0.1:0") -> Iterator[str]:
+        """Gives the address, which is on loopback."""
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[Item, Any]] = {
+            "GetStock": unary(self.GetStock, Item.FromString, Stock.SerializeToString),
+            "GetPrice": unary(self.GetPrice, Item.FromString, Price.SerializeToString),
+            "WatchStock": stream(self.WatchStock, Item.FromString, Stock.SerializeToString),
+        }
         with ThreadPoolExecutor(64) as workers:
-            server = grpc.server(workers)
-            inventory_pb2_grpc.add_InventoryServicer_to_server(self, server)  # type: ignore[no-untyped-call]
-            port = server.add_insecure_port("127.0.0.1:0")
+            server = grpc.server(workers, [grpc.method_handlers_generic_handler(SERVICE, methods)])
+            port = server.add_insecure_port(address)
             server.start()
             try:
                 yield f"127.0.0.1:{port}"

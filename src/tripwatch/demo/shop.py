@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import grpc
 from opentelemetry import trace
@@ -14,7 +13,7 @@ from opentelemetry import trace
 from tripwatch.breaker.circuit import CircuitBreaker
 from tripwatch.breaker.errors import RejectedError
 from tripwatch.demo.inventory_pb2 import Item
-from tripwatch.demo.inventory_pb2_grpc import InventoryStub
+from tripwatch.demo.service import InventoryStub
 from tripwatch.fallbacks import LastGood, fallback
 from tripwatch.grpc import interceptors
 
@@ -39,10 +38,9 @@ def pages(channel: grpc.Channel, time_scale: float) -> dict[str, Page]:
         )
         for name in CIRCUITS
     )
-    connect: Any = InventoryStub
-    unguarded = connect(channel)
-    for_stock = connect(grpc.intercept_channel(channel, *interceptors(stock)))
-    for_feed = connect(grpc.intercept_channel(channel, *interceptors(feed)))
+    unguarded = InventoryStub(channel)
+    for_stock = InventoryStub(grpc.intercept_channel(channel, *interceptors(stock)))
+    for_feed = InventoryStub(grpc.intercept_channel(channel, *interceptors(feed)))
 
     @fallback(LastGood(max_age=3600, shared=True))
     @prices

@@ -1,6 +1,5 @@
 """The server's health, and each circuit's state and calls, against time."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -12,20 +11,20 @@ from tripwatch.demo.script import Health, act_at
 MARGIN = 8
 
 HEALTH_COLOURS = {
-    Health.WELL: "green",
+    Health.HEALTHY: "green",
     Health.FAILING: "red",
     Health.SLOW: "yellow",
     Health.OVERLOADED: "magenta",
     Health.FLAKY: "yellow",
 }
-# Each has a shape as well as a colour, so that it can be read with none.
+# Each has a shape as well as a colour, so that it can be read with none. A column shows the first
+# mark that it holds, since a probe or a failure is far shorter than a column.
 STATES = {
-    "closed": ("▁", "green"),
-    "open": ("▆", "red"),
     "half_open": ("▃", "yellow"),
+    "open": ("▆", "red"),
     THROTTLED: ("▂", "magenta"),
+    "closed": ("▁", "green"),
 }
-# A column shows the first of these that it holds.
 OUTCOMES = {
     "failure": ("x", "red"),
     "slow": ("~", "yellow"),
@@ -38,9 +37,14 @@ OUTCOMES = {
 def timeline(recording: Recording, width: int) -> list[Text]:
     columns = max(1, width - MARGIN)
     lines = [Text("server".ljust(MARGIN), "bold") + _acts(recording, columns)]
-    for circuit in recording.first_states:
-        lines.append(_row(circuit, "bold", _states(recording, circuit, columns)))
-        lines.append(_row(" calls", "dim", _calls(recording, circuit, columns)))
+    seen = _by_column(recording, columns)
+    for circuit in recording.states:
+        for label, style, marks in ((circuit, "bold", STATES), (" calls", "dim", OUTCOMES)):
+            row = (
+                next((mark for key, mark in marks.items() if (circuit, key) in column), " ")
+                for column in seen
+            )
+            lines.append(Text.assemble((label.ljust(MARGIN), style), *row))
     return lines
 
 
@@ -52,10 +56,6 @@ def legend() -> Iterator[Text]:
         yield line
 
 
-def _row(label: str, style: str, marks: list[tuple[str, str]]) -> Text:
-    return Text.assemble((label.ljust(MARGIN), style), *marks)
-
-
 def _column(recording: Recording, at: float, columns: int) -> int:
     return min(columns - 1, int(at / recording.duration * columns))
 
@@ -65,36 +65,16 @@ def _acts(recording: Recording, columns: int) -> Text:
     for act, run in groupby(range(columns), lambda column: act_at((column + 0.5) / columns)):
         width, colour = len(list(run)), HEALTH_COLOURS[act.health]
         style = f"{colour} reverse" if len(row) <= now else "dim"
-        name = "ok" if act.health is Health.WELL and len(act.name) >= width else act.name
+        name = "ok" if act.health is Health.HEALTHY and len(act.name) >= width else act.name
         row.append(f" {name}".ljust(width)[:width], f"not bold {style}")
     return row
 
 
-def _states(recording: Recording, circuit: str, columns: int) -> list[tuple[str, str]]:
-    entered: dict[int, list[str]] = {}
-    for change in recording.changes:
-        if change.circuit == circuit:
-            entered.setdefault(_column(recording, change.at, columns), []).append(change.new)
-    state, marks = recording.first_states[circuit], []
-    for column in range(_column(recording, recording.elapsed, columns) + 1):
-        states = entered.get(column, [state])
-        state = states[-1]
-        # A probe is far shorter than a column, and would never be seen.
-        marks.append(STATES["half_open" if "half_open" in states else state])
-    return marks
-
-
-def _calls(recording: Recording, circuit: str, columns: int) -> list[tuple[str, str]]:
-    seen: Counter[tuple[int, str]] = Counter()
-    first = 0
-    for at, calls in recording.new_calls:
-        # On a wide terminal one collection covers several columns.
-        last = _column(recording, at, columns)
-        for name, outcome in calls:
-            if name == circuit:
-                seen.update((column, outcome) for column in range(min(first, last), last + 1))
-        first = last + 1
-    return [
-        next((mark for outcome, mark in OUTCOMES.items() if seen[column, outcome]), (" ", ""))
-        for column in range(first)
-    ]
+def _by_column(recording: Recording, columns: int) -> list[set[tuple[str, str]]]:
+    seen: list[set[tuple[str, str]]] = []
+    for at, sample in recording.samples:
+        if new_columns := _column(recording, at, columns) + 1 - len(seen):
+            seen += [sample] * new_columns  # On a wide terminal one sample covers several.
+        else:
+            seen[-1] = seen[-1] | sample
+    return seen
