@@ -222,14 +222,14 @@ def traffic(_, seconds=40):
 
 def memory(redis, processes=1000):
     """Each process is only the introduction that it would send."""
-    server, rows = FleetService(redis.url, "default").server, []
+    client, rows = FleetService(redis.url, "default").client, []
     for count, hosts in product((10, 100), (processes // 4, processes)):
         redis.empty()
         empty, names = redis.client.info("memory")["used_memory"], dependencies(count)
         beat = {"states": dict.fromkeys(names, "closed"), "present": dict.fromkeys(names, True)}
         for number in range(processes):
             process = f"web-{number % hosts}/{number}-a1b2c3"
-            server.ask(process=process, introduction=True, **beat)
+            client.ask(process=process, introduction=True, **beat)
             redis.client.persist(f"{server.prefix}process:{process}")  # It sends no heartbeat.
         rows.append([count, hosts, (redis.client.info("memory")["used_memory"] - empty) / 1e6])
     print_table(f"Redis's memory for {processes:,} processes", ["breakers", "hosts", "MB"], rows)

@@ -426,7 +426,7 @@ def test_overrides_and_the_fleet_are_causes_too():
     rig = Rig()
     rig.machine.hold_open(rig.now, 1, "down", RemoteOrigin(), standby=50)
     assert rig.machine.phase.outage.cause == "fleet"
-    rig.machine.adopt_failed_rounds(7), rig.machine.end_standby()
+    rig.machine.adopt_failed_rounds(7), rig.machine.cancel_probe_delay()
     assert (rig.machine.failed_rounds, rig.wait(1).state) == (7, "half_open")
     rig.machine.force(rig.now, State.OPEN, None, "")
     assert rig.machine.phase.outage.cause == "forced"

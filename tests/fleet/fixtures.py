@@ -21,7 +21,7 @@ class Fleet:
     def __init__(self, redis_server, stack):
         self.redis, self.namespace, self._stack = redis_server, secrets.token_hex(4), stack
         self.service = FleetService(redis_server.url, self.namespace)
-        self.server = self.service.server
+        self.client = self.service.client
         stack.callback(self.service.close)
         self.changes, self.stores = {}, {}
 
@@ -62,7 +62,7 @@ class Fleet:
         return next((each for each in self.service.circuits() if each.name == name), None)
 
     def record(self, name="api"):
-        return json.loads(self.redis.client.hget(f"{self.server.prefix}circuits", name) or "{}")
+        return json.loads(self.redis.client.hget(f"{self.client.prefix}circuits", name) or "{}")
 
     def line(self):
         """The breakers in the order of their turns."""

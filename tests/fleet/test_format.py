@@ -66,7 +66,7 @@ def test_what_is_written_is_format_1_and_every_key_expires(fleet):
     fail(breakers[1], 3)
     all_become(breakers, "open")
     lives |= {key: client.pttl(key) for key in client.scan_iter()}
-    assert {key.decode().removeprefix(fleet.server.prefix).split(":")[0] for key in lives} == {
+    assert {key.decode().removeprefix(fleet.client.prefix).split(":")[0] for key in lives} == {
         "circuits",
         "processes",
         "process",

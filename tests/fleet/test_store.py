@@ -14,7 +14,7 @@ from tests.fleet.fixtures import all_become, states
 from tests.redis_server import RedisServer
 from tests.support import eventually, fail, free_port, run_python
 from tripwatch import BreakerGroup, CircuitBreaker, CircuitOpenError
-from tripwatch.fleet import RedisStore, server, thread
+from tripwatch.fleet import RedisStore, thread
 
 
 def store_logs(signals):
@@ -85,7 +85,7 @@ def test_a_sick_host_cannot_outvote_hosts_that_an_emptied_redis_has_not_met_agai
     fleet.redis.empty()
     fail(sick[0], 3)
     fail(sick[1], 3)
-    eventually(lambda: fleet.redis.client.zcard(f"{fleet.server.prefix}votes:api") == 2)
+    eventually(lambda: fleet.redis.client.zcard(f"{fleet.client.prefix}votes:api") == 2)
     fleet.settle()
     assert healthy.state == "closed"
 
@@ -189,7 +189,7 @@ def test_a_client_can_be_given_and_is_left_open(fleet, options):
 
 
 def test_a_hang_is_noticed_through_a_client_that_has_no_timeout(fleet, monkeypatch):
-    monkeypatch.setattr(server, "TIMEOUT", 0.3)
+    monkeypatch.setattr("tripwatch.fleet.client.TIMEOUT", 0.3)
     with redis.Redis("127.0.0.1", fleet.redis.port, socket_timeout=None) as client:
         store = fleet.store(url=client)
         eventually(lambda: store.connected)

@@ -127,7 +127,7 @@ def test_a_process_that_hears_late_waits_only_for_the_rest(fleet):
     outage(fleet, "ab")
     record = fleet.record()
     record["outage"]["at"] -= 900_000
-    fleet.redis.client.hset(f"{fleet.server.prefix}circuits", "api", json.dumps(record))
+    fleet.redis.client.hset(f"{fleet.client.prefix}circuits", "api", json.dumps(record))
     late = fleet.join("c")
     assert late.state == "open"
     assert 40 < late.snapshot().retry_after <= 100

@@ -206,9 +206,9 @@ class Engine:
         with self.up_to_date():
             if self.settings.max_concurrent:
                 self._forget_lost_calls()
-        return self.peek()
+        return self.read_only_snapshot()
 
-    def peek(self) -> Snapshot:
+    def read_only_snapshot(self) -> Snapshot:
         """A snapshot that lets no time act."""
         with self.lock:
             now, phase, incident = self.clock(), self.machine.phase, self.incident()

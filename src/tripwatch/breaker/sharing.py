@@ -59,7 +59,7 @@ class SharedCircuit:
 
     @property
     def has_incident(self) -> bool:
-        """False for a circuit that is simply closed. It is much cheaper than `peek`."""
+        """False for a circuit that is simply closed. It is much cheaper than `read_only_snapshot`."""
         with self._engine.lock:
             return self._engine.incident() is not None
 
@@ -127,9 +127,9 @@ class SharedCircuit:
     def snapshot(self) -> Snapshot:
         return self._engine.snapshot()
 
-    def peek(self) -> Snapshot:
+    def read_only_snapshot(self) -> Snapshot:
         """A snapshot that lets no time act. Call it outside `locked`."""
-        return self._engine.peek()
+        return self._engine.read_only_snapshot()
 
     # Changing
 
@@ -137,8 +137,8 @@ class SharedCircuit:
         """Send no probe for `wait` seconds, nor for `standby` more while others have the turn."""
         self._machine.hold_open(self.now(), wait, reason, origin, standby)
 
-    def end_standby(self) -> None:
-        self._machine.end_standby()
+    def cancel_probe_delay(self) -> None:
+        self._machine.cancel_probe_delay()
 
     def adopt_failed_rounds(self, rounds: int) -> None:
         self._machine.adopt_failed_rounds(rounds)

@@ -17,10 +17,10 @@ from tripwatch._threads import start_thread
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.breaker.sharing import SharedCircuit, on_new_circuit
 from tripwatch.control import sockets
-from tripwatch.control.family import ProcessTree
 from tripwatch.control.folder import service_folder
 from tripwatch.control.override_file import read_overrides
 from tripwatch.control.overrides import Override, OverrideTracker
+from tripwatch.control.process_tree import ProcessTree
 from tripwatch.control.reports import report_on
 from tripwatch.control.sockets import Message
 from tripwatch.telemetry import names
@@ -60,7 +60,7 @@ def start_agent(service_name: str) -> "Agent":
 
 def is_worker() -> bool:
     """False for a process that is known to be a server's master, or a worker's helper."""
-    return all(agent.family.is_worker() for agent in _agents)
+    return all(agent.process_tree.is_worker() for agent in _agents)
 
 
 class Agent:
@@ -71,12 +71,12 @@ class Agent:
         self.handlers: dict[str, Callable[[socket.socket], Message]] = {
             "status": lambda _: self._report(),
             "overrides": lambda _: self._reload_overrides(),
-            "child": lambda connection: self.family.watch_child(connection),
+            "child": lambda connection: self.process_tree.watch_child(connection),
         }
         self.path: Path | None = None
         """This process's socket, or None if it could have none."""
         self._listener: socket.socket | None = None
-        self.family = ProcessTree()
+        self.process_tree = ProcessTree()
         self._has_warned = False
         self._overrides: dict[str, Override] = {}
         # A plain dict, because a copy of it is atomic while other threads make breakers.
@@ -91,15 +91,15 @@ class Agent:
     # The socket
 
     def _start(self) -> None:
-        self.family.close()  # In a forked child it is the parent's.
-        self.family = ProcessTree()
+        self.process_tree.close()  # In a forked child it is the parent's.
+        self.process_tree = ProcessTree()
         self._reloading = threading.Lock()
         self._uses_native_threads = False
         self._loops: list[Callable[[], None]] = []
         """What the threads repeat. They end when this list is replaced."""
         try:
             self._listen()
-            self.family.connect_to_parent(self.others())
+            self.process_tree.connect_to_parent(self.others())
         except OSError as error:
             self._warn(error)
         else:
@@ -152,7 +152,7 @@ class Agent:
             )
 
     def _answer_one(self) -> None:
-        self.family.reply_if_worker()
+        self.process_tree.reply_if_worker()
         # The folder may have been cleared out, or the process may have changed its user.
         if self._listener is None or self.path is None or not os.path.exists(self.path):
             self._listen()
@@ -182,7 +182,7 @@ class Agent:
     # The breakers
 
     def _report(self) -> Message:
-        circuits = live_circuits() if self.family.is_worker() else []
+        circuits = live_circuits() if self.process_tree.is_worker() else []
         reports = report_on((circuit, circuit.snapshot()) for circuit in circuits)
         return {"circuits": {name: report.as_json() for name, report in reports.items()}}
 

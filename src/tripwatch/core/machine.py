@@ -441,7 +441,7 @@ class Machine:
             outage = Outage(reason, remote.source, now)
             self._move(Open(outage, now + wait, standby), now, reason, remote)
 
-    def end_standby(self) -> None:
+    def cancel_probe_delay(self) -> None:
         """No other process has the turn to probe any more."""
         if isinstance(self.phase, Open):
             self.phase.standby = 0.0

@@ -166,7 +166,7 @@ class SharedPort:
 
     def _has_lost_its_workers(self) -> bool:
         """A master cannot show workers that have changed their user, so it leaves them the port."""
-        return self._agent.family.is_master() and not self._agent.others()
+        return self._agent.process_tree.is_master() and not self._agent.others()
 
     def _scrape(self) -> str:
         folder = self._folder

@@ -11,7 +11,7 @@ from pathlib import Path
 from tripwatch._extras import needs_extra
 from tripwatch._threads import cpu_time_of, start_thread, unpatched
 from tripwatch.control.agent import Agent
-from tripwatch.control.family import count_calls
+from tripwatch.control.process_tree import count_calls
 from tripwatch.control.sockets import Message
 from tripwatch.export.slots import Slot
 
@@ -68,7 +68,9 @@ class Saver:
                 self._slot = Slot(self._find_folder(), self._agent.own_socket())
             self._saved_calls = count_calls()
             exposition = generate_latest().decode()
-            self._slot.save(exposition, self._agent.own_socket(), self._agent.family.is_worker())
+            self._slot.save(
+                exposition, self._agent.own_socket(), self._agent.process_tree.is_worker()
+            )
             self._last_cpu_time = time.thread_time() - began
         finally:
             self._lock.release()

@@ -36,7 +36,9 @@ class HeartbeatDiff:
                 self._present[link.name] = now, has_calls
         states = {link.name: HEALTHY.state for link, _ in members}
         unusual = [each for _, each in members if each.has_incident or each.is_shadow]
-        for name, report in report_on((each, each.peek()) for each in unusual).items():
+        for name, report in report_on(
+            (each, each.read_only_snapshot()) for each in unusual
+        ).items():
             states[name] = report.state
             if report is not HEALTHY:
                 # The state has its own field, and the wait would change at each heartbeat.

@@ -137,7 +137,7 @@ class CircuitSync:
                 self.outage = self.unsent = None
             if outage is None:
                 self._held_for = None
-                circuit.end_standby()
+                circuit.cancel_probe_delay()
             elif outage.over:
                 self._end(circuit, outage, now)
             elif self.unsent is None:

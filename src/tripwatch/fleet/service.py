@@ -13,10 +13,10 @@ from tripwatch.control.overrides import Override
 from tripwatch.control.reports import HEALTHY, STATES, CircuitReport
 from tripwatch.control.service import CircuitStatus, Service, ServiceError, summarise
 from tripwatch.core.checks import printable
+from tripwatch.fleet.client import FleetClient, as_text
 from tripwatch.fleet.heartbeat import DETAILS
 from tripwatch.fleet.hosts import read_process_id
 from tripwatch.fleet.records import Record, SharedOutage, decode, write_override
-from tripwatch.fleet.server import Server, as_text
 
 
 class FleetService(Service):
@@ -24,12 +24,12 @@ class FleetService(Service):
     where_to_look = "--redis and --namespace"
 
     def __init__(self, url: str, namespace: str) -> None:
-        self.server = Server(url, namespace)
+        self.client = FleetClient(url, namespace)
         self.name = namespace
 
     def circuits(self) -> list[CircuitStatus]:
         with self._explaining_errors():
-            records = self.server.ask().records or {}
+            records = self.client.ask().records or {}
             processes = self._read_processes()
         now, circuits = time.monotonic(), []
         for name in sorted(records.keys() | processes.keys()):
@@ -38,24 +38,24 @@ class FleetService(Service):
         return circuits
 
     def close(self) -> None:
-        self.server.disconnect()
+        self.client.disconnect()
 
     def _may_have(self, name: str) -> bool:
         # The hosts are remembered for a minute, which covers a restart of every process at once.
         with self._explaining_errors():
-            return bool(self.server.client.exists(f"{self.server.prefix}hosts:{name}"))
+            return bool(self.client.redis.exists(f"{self.client.prefix}hosts:{name}"))
 
     def _send(self, name: str, override: Override) -> None:
         with self._explaining_errors():
-            self.server.ask(reports=[write_override(name, override, "order", time.monotonic())])
+            self.client.ask(reports=[write_override(name, override, "order", time.monotonic())])
 
     def _read_processes(self) -> defaultdict[str, list[tuple[str, str, CircuitReport]]]:
-        with self.server.client.pipeline(transaction=False) as pipeline:
-            pipeline.zrange(f"{self.server.prefix}processes", 0, -1)
+        with self.client.redis.pipeline(transaction=False) as pipeline:
+            pipeline.zrange(f"{self.client.prefix}processes", 0, -1)
             (ids,) = pipeline.execute(raise_on_error=False)
             ids = [as_text(each) for each in _or_nothing(ids)]
             for each in ids:
-                pipeline.hgetall(f"{self.server.prefix}process:{each}")
+                pipeline.hgetall(f"{self.client.prefix}process:{each}")
             entries = pipeline.execute(raise_on_error=False)
         found = defaultdict(list)
         for process, entry in zip(ids, entries, strict=True):
@@ -78,7 +78,7 @@ class FleetService(Service):
             else:
                 fix = "it must be a primary with free memory, and allow scripts and publishing"
             # Redis's own words are left out, since they can quote a password.
-            problem = f"Redis at {printable(self.server.address)} cannot be used"
+            problem = f"Redis at {printable(self.client.address)} cannot be used"
             raise ServiceError(f"{problem} ({type(error).__name__}); {fix}") from None
 
 

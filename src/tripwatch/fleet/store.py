@@ -12,9 +12,9 @@ from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.control.service import URL_VARIABLE
 from tripwatch.core import checks
 from tripwatch.core.checks import Duration
+from tripwatch.fleet.client import FleetClient
 from tripwatch.fleet.hosts import LONGEST_HOST, find_host
 from tripwatch.fleet.quorum import Quorum
-from tripwatch.fleet.server import Server
 from tripwatch.fleet.thread import StoreThread
 
 DEFAULT_QUORUM = Quorum()
@@ -73,9 +73,9 @@ class RedisStore:
         if not isinstance(quorum, Quorum):
             raise TypeError(f"quorum={quorum!r} is not a Quorum; give Quorum(processes=2), say")
         wait = 0 if join_timeout is None else checks.seconds("join_timeout", join_timeout)
-        self._server = Server(url_or_client, namespace)
+        self._client = FleetClient(url_or_client, namespace)
         self._quorum = quorum
-        self._thread = StoreThread(self._server, host, container, quorum)
+        self._thread = StoreThread(self._client, host, container, quorum)
         weakref.finalize(self, self._thread.stop)
         _stores.add(self)
         self._thread.has_tried_once.wait(wait)
@@ -103,27 +103,27 @@ class RedisStore:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        server = self._server
-        return _find_or_make, (_place(server), server.has_address, server.public_url, self._quorum)
+        client = self._client
+        return _find_or_make, (_place(client), client.has_address, client.public_url, self._quorum)
 
     def __repr__(self) -> str:
-        return f"<RedisStore {self._server.namespace!r} at {self._server.address}>"
+        return f"<RedisStore {self._client.namespace!r} at {self._client.address}>"
 
 
-def _place(server: Server) -> Place:
-    return server.address, server.database, server.namespace
+def _place(client: FleetClient) -> Place:
+    return client.address, client.database, client.namespace
 
 
 def _find_or_make(place: Place, has_address: bool, url: str | None, quorum: Quorum) -> RedisStore:
     """What a pickle becomes: this process's one store for that Redis and namespace."""
     address, database, namespace = place
     with _unpickling.value:
-        same = [store for store in _stores.copy() if _place(store._server) == place]
+        same = [store for store in _stores.copy() if _place(store._client) == place]
         for store in filter(None, [_unpickled.get(place), *same]):
             if not store._thread.is_stopped:
                 return store
         url = url or os.environ.get(URL_VARIABLE)
-        if not url or (has_address and _place(Server(url, namespace)) != place):
+        if not url or (has_address and _place(FleetClient(url, namespace)) != place):
             raise ValueError(
                 "a RedisStore's password or client is never pickled; in this process, set "
                 f"{URL_VARIABLE} to a URL for database {database} at {address}"
@@ -135,7 +135,7 @@ def _find_or_make(place: Place, has_address: bool, url: str | None, quorum: Quor
 def _restart_all() -> None:
     for store in list(_stores):
         if not store._thread.is_stopped:
-            store._server.after_fork()
+            store._client.after_fork()
             store._thread.start()
 
 

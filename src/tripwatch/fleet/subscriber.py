@@ -6,19 +6,19 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tripwatch._threads import start_thread
+from tripwatch.fleet.client import TIMEOUT, FleetClient
 from tripwatch.fleet.records import Update, read_update
-from tripwatch.fleet.server import TIMEOUT, Server
 
 
 class Subscriber:
     """Subscribed once it is made. It ends at the first error; its owner makes another."""
 
-    def __init__(self, server: Server, on_update: Callable[[Update], None]) -> None:
+    def __init__(self, client: FleetClient, on_update: Callable[[Update], None]) -> None:
         self._on_update = on_update
         self.is_listening = True
-        self._subscription = server.client.pubsub()
+        self._subscription = client.redis.pubsub()
         try:
-            self._subscription.subscribe(server.channel)
+            self._subscription.subscribe(client.channel)
             if self._subscription.get_message(timeout=TIMEOUT) is None:
                 raise TimeoutError
         except BaseException:

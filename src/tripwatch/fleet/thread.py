@@ -13,15 +13,15 @@ from tripwatch._threads import Thread
 from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.control.agent import is_worker
 from tripwatch.core.backoff import jitter_source
+from tripwatch.fleet.cache import RecordCache
+from tripwatch.fleet.client import FleetClient, Reply
 from tripwatch.fleet.health import Health
 from tripwatch.fleet.heartbeat import HeartbeatDiff
 from tripwatch.fleet.hosts import new_process_id
 from tripwatch.fleet.link import CircuitSync
 from tripwatch.fleet.quorum import Quorum
 from tripwatch.fleet.records import Report, Update
-from tripwatch.fleet.server import Reply, Server
 from tripwatch.fleet.subscriber import Subscriber
-from tripwatch.fleet.view import RecordCache
 
 HEARTBEAT = 1.0
 HEARTBEAT_GAP = 0.1
@@ -35,18 +35,18 @@ Members = list[tuple[CircuitSync, SharedCircuit]]
 
 
 class StoreThread:
-    def __init__(self, server: Server, host: str, container: str, quorum: Quorum) -> None:
-        self._server, self._place, self._quorum = server, (host, container), quorum
+    def __init__(self, client: FleetClient, host: str, container: str, quorum: Quorum) -> None:
+        self._client, self._place, self._quorum = client, (host, container), quorum
         # A plain dict, because a copy of it is atomic while other threads make breakers.
         self._links: dict[Callable[[], SharedCircuit | None], CircuitSync] = {}
-        self._view = RecordCache(host)
+        self._cache = RecordCache(host)
         self.is_stopped = False
         self.start()
 
     def start(self) -> None:
         """Also called in a forked child, which joins as a new process with its parent's view."""
         self.process_id = new_process_id(*self._place)
-        self.health = Health(self._server.address)
+        self.health = Health(self._client.address)
         self.has_tried_once = threading.Event()
         # The class is looked up now, since gevent may have replaced it after this was imported.
         self._inbox: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
@@ -63,7 +63,7 @@ class StoreThread:
 
     def attach(self, circuit: SharedCircuit) -> CircuitSync:
         link = CircuitSync(circuit.name)
-        link.follow(circuit, self._view[circuit.name], self.process_id)
+        link.follow(circuit, self._cache[circuit.name], self.process_id)
         self._links[circuit.weak()] = link
         if not self._wants_heartbeat:
             self._wants_heartbeat = True
@@ -95,8 +95,8 @@ class StoreThread:
         self._follow()
         if was_connected:
             with suppress(Exception):
-                self._server.ask(process=self.process_id, leaving=True)
-        self._server.disconnect()
+                self._client.ask(process=self.process_id, leaving=True)
+        self._client.disconnect()
 
     def _members(self) -> Members:
         members = []
@@ -119,7 +119,7 @@ class StoreThread:
         )
 
     def _heartbeat_due(self) -> float:
-        is_early = (self._wants_heartbeat or self._view.is_stale) and self.health.is_connected
+        is_early = (self._wants_heartbeat or self._cache.is_stale) and self.health.is_connected
         return self._last_heartbeat + HEARTBEAT_GAP if is_early else self._next_heartbeat
 
     def _follow(self) -> list[tuple[CircuitSync, Report]]:
@@ -131,7 +131,7 @@ class StoreThread:
             if (circuit := reference()) is None:
                 continue
             try:
-                link.follow(circuit, self._view[link.name], self.process_id)
+                link.follow(circuit, self._cache[link.name], self.process_id)
                 if self.health.is_connected:
                     report = link.report(circuit, now, may_vote=now >= self._votes_from)
                     reports += [(link, report)] if report else []
@@ -147,7 +147,7 @@ class StoreThread:
             while True:
                 if update is not None:
                     names.add(update.name)
-                    self._view.update(update)
+                    self._cache.update(update)
                 update = self._inbox.get_nowait()
         if names:
             for link in self._links.copy().values():
@@ -159,13 +159,13 @@ class StoreThread:
         members = self._members()
         try:
             if self._subscriber is None or not self._subscriber.is_listening:
-                self._subscriber = Subscriber(self._server, self._inbox.put)
+                self._subscriber = Subscriber(self._client, self._inbox.put)
             reply = self._ask(members, [report for _, report in reports])
             self._catch_up(reply)
         except Exception as error:
             self.health.failed(error)
             self._stop_sharing()
-            self._server.disconnect()
+            self._client.disconnect()
         else:
             if reply.is_forgotten:
                 self._diff, self._wants_heartbeat = None, True
@@ -179,7 +179,7 @@ class StoreThread:
             self.health.succeeded()
         self._last_heartbeat = time.monotonic()
         self._next_heartbeat = self._last_heartbeat + HEARTBEAT * jitter_source.uniform(0.9, 1.1)
-        self._view.drop_expired(self._last_heartbeat)
+        self._cache.drop_expired(self._last_heartbeat)
         self.health.log_change([circuit for _, circuit in members])
 
     def _ask(self, members: Members, reports: list[Report]) -> Reply:
@@ -188,29 +188,29 @@ class StoreThread:
         self._diff = self._diff or HeartbeatDiff()
         differences = self._diff.differences(members if is_worker() else [], now)
         offers = (
-            link.ask_for_turn(circuit, self._view[link.name], self.process_id, now)
+            link.ask_for_turn(circuit, self._cache[link.name], self.process_id, now)
             for link, circuit in members
             if link.outage
         )
-        return self._server.ask(
+        return self._client.ask(
             process=self.process_id,
             introduction=is_introduction,
-            revision=not self._view.is_stale and self._view.revision,
+            revision=not self._cache.is_stale and self._cache.revision,
             quorum=asdict(self._quorum),
-            reports=[*self._view.lost_overrides(now), *reports, *filter(None, offers)],
+            reports=[*self._cache.lost_overrides(now), *reports, *filter(None, offers)],
             **differences,
         )
 
     def _catch_up(self, reply: Reply) -> None:
         """Links must not act on a view that is older than their own reports."""
         deadline = time.monotonic() + CATCH_UP
-        while reply.records is None and self._view.revision < reply.revision:
-            if self._view.is_stale or time.monotonic() >= deadline:
-                reply = self._server.ask()
+        while reply.records is None and self._cache.revision < reply.revision:
+            if self._cache.is_stale or time.monotonic() >= deadline:
+                reply = self._client.ask()
             else:
                 self._read_inbox(until=deadline)
         if reply.records is not None:
-            self._view.replace(reply.revision, reply.records)
+            self._cache.replace(reply.revision, reply.records)
             self._mark_all_dirty()
 
     def _stop_sharing(self) -> None:
@@ -218,7 +218,7 @@ class StoreThread:
         if self._subscriber is not None:
             self._subscriber.is_listening = False
         self._diff = None
-        self._view.forget_outages()
+        self._cache.forget_outages()
         self._mark_all_dirty()
 
     def _mark_all_dirty(self) -> None:

@@ -27,7 +27,7 @@ class Reply(NamedTuple):
     """Every circuit that has one, unless the sender gave a revision that leads to this one."""
 
 
-class Server:
+class FleetClient:
     def __init__(self, url_or_client: "str | redis.Redis", namespace: str) -> None:
         if not isinstance(namespace, str) or not re.fullmatch(r"[\w.:/-]{1,100}", namespace):
             shown = "<a URL>" if "://" in repr(namespace) else f"{namespace!r:.120}"
@@ -39,7 +39,7 @@ class Server:
         self.after_fork()
         self.namespace = namespace
         self.prefix = f"tripwatch:{FORMAT}:{{{namespace}}}:"
-        options = self.client.connection_pool.connection_kwargs
+        options = self.redis.connection_pool.connection_kwargs
         self.database = int(options.get("db") or 0)
         # A server's databases share their channels.
         self.channel = f"{self.prefix}news:{self.database}"
@@ -57,8 +57,8 @@ class Server:
 
     def after_fork(self) -> None:
         """A new client, since a thread of the parent may have held the old one's lock."""
-        self.client = _client_for(self._source)
-        self._script = self.client.register_script(_SCRIPT)
+        self.redis = _client_for(self._source)
+        self._script = self.redis.register_script(_SCRIPT)
 
     def ask(self, **request: object) -> Reply:
         request = {"channel": self.channel, "reports": [], **request}
@@ -73,7 +73,7 @@ class Server:
         return Reply(revision, bool(is_forgotten), records)
 
     def disconnect(self) -> None:
-        self.client.connection_pool.disconnect()
+        self.redis.connection_pool.disconnect()
 
 
 def as_text(value: bytes | str) -> str:
