@@ -230,7 +230,7 @@ def memory(redis, processes=1000):
         for number in range(processes):
             process = f"web-{number % hosts}/{number}-a1b2c3"
             client.ask(process=process, introduction=True, **beat)
-            redis.client.persist(f"{server.prefix}process:{process}")  # It sends no heartbeat.
+            redis.client.persist(f"{client.prefix}process:{process}")  # It sends no heartbeat.
         rows.append([count, hosts, (redis.client.info("memory")["used_memory"] - empty) / 1e6])
     print_table(f"Redis's memory for {processes:,} processes", ["breakers", "hosts", "MB"], rows)
 

@@ -59,7 +59,7 @@ class SharedCircuit:
 
     @property
     def has_incident(self) -> bool:
-        """False for a circuit that is simply closed. It is much cheaper than `read_only_snapshot`."""
+        """False for a circuit that is simply closed. It is much cheaper than a snapshot."""
         with self._engine.lock:
             return self._engine.incident() is not None
 
