@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import textwrap
+from contextlib import closing
 
 import pytest
 
@@ -49,6 +50,18 @@ def test_a_new_run_of_the_service_starts_from_zero(start, shop, port):
     start(f"{shop}; call(prices, 5)").end()
     start(f"{shop}; call(prices, 2)")
     assert Scrape(port).total("calls_total") == 2
+
+
+def test_a_process_that_opens_the_port_clears_nothing_while_another_holds_a_slot(
+    start, shop, port, run_folder
+):
+    start(f"{shop}; call(prices, 5)").end()
+    [folder] = run_folder.glob("*/metrics-*")
+    # This one is like a worker that has closed the port, and is saving for the last time.
+    [server_id] = (each.name.removeprefix("server-") for each in folder.glob("server-*"))
+    with closing(slots.Slot(folder, folder / "1-last.sock", server_id)):
+        start(f"{shop}; call(prices, 2)")
+        assert Scrape(port).by("worker_slot", "calls_total") == {"0": 5, "1": 2}
 
 
 def test_totals_outlast_a_moment_in_which_the_server_has_no_worker(start, shop, port):
@@ -191,7 +204,7 @@ def test_a_slot_in_use_is_never_old_enough_to_be_cleaned_away(start, shop, port,
 
 def test_a_slot_keeps_what_its_worker_stops_reporting_up_to_a_limit(tmp_path, monkeypatch):
     def save(*names):
-        slot = slots.Slot(tmp_path, tmp_path / "2-new.sock")
+        slot = slots.Slot(tmp_path, tmp_path / "2-new.sock", "server")
         for name in names:
             page = f'# HELP n_total N\n# TYPE n_total counter\nn_total{{name="{name}"}} 1.0\n'
             slot.save(page, tmp_path / "1-a.sock", is_worker=True)
@@ -206,10 +219,10 @@ def test_a_slot_keeps_what_its_worker_stops_reporting_up_to_a_limit(tmp_path, mo
 def test_a_worker_whose_lock_was_deleted_does_not_inherit_its_own_calls(tmp_path):
     process = tmp_path / "1-own.sock"
     for _ in range(2):
-        slot = slots.Slot(tmp_path, process)
+        slot = slots.Slot(tmp_path, process, "server")
         slot.save("# HELP calls Calls\n# TYPE calls counter\ncalls 2.0\n", process, True)
         slot.close()
-        (tmp_path / "0.lock").unlink()
+        (tmp_path / "slots.lock").unlink()
     assert 'calls{worker_slot="0"} 2.0\n' in slots.render(tmp_path, {process: True})
 
 

@@ -4,6 +4,8 @@ Its permissions are the only authentication, so they are checked at each use.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -46,6 +48,20 @@ def replace_file(path: Path, text: str) -> None:
     draft = path.with_suffix(".draft")
     draft.write_text(text, encoding="utf-8", errors="replace")
     draft.replace(path)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Only one process at a time is in this block for a folder."""
+    import fcntl  # Windows has none.
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile shares it.
+        os.close(descriptor)
 
 
 def _refuse_if_shared(folder: Path, forbidden_mode: int, action: str) -> None:

@@ -1,13 +1,12 @@
 """The overrides of one service on this machine. They are in a file, to bind later workers too."""
 
 import json
-import os
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tripwatch.control.folder import replace_file
+from tripwatch.control.folder import locked, replace_file
 from tripwatch.control.overrides import Override
 
 FILE = "overrides.json"
@@ -26,11 +25,7 @@ def read_overrides(folder: Path) -> dict[str, Override]:
 
 
 def write_override(folder: Path, name: str, override: Override) -> None:
-    import fcntl  # Windows has none.
-
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder):
         overrides = read_overrides(folder)
         # A reset outlasts what it ends, so that a worker which is stopped now hears of it later.
         if override.action == "reset" and name in overrides:
@@ -39,8 +34,6 @@ def write_override(folder: Path, name: str, override: Override) -> None:
         shift = time.time() - time.monotonic()
         stored = {name: asdict(_shifted(each, shift)) for name, each in overrides.items()}
         replace_file(folder / FILE, json.dumps(stored))
-    finally:
-        os.close(lock)
 
 
 def _shifted(override: Override, seconds: float) -> Override:

@@ -6,6 +6,7 @@ outlives any of them, and one that is stopped cannot block it.
 
 import errno
 import gzip
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -81,6 +82,8 @@ class SharedPort:
     def __init__(self, agent: Agent, host: str, port: int) -> None:
         self._agent, self._host, self._port = agent, host, port
         self._name = quote(f"{host}-{port}", safe="")
+        self._server_id = f"{os.getppid()}-{os.getpgrp()}"
+        """The same for all the workers that one server starts, and for those that replace them."""
         self._listener: socket.socket | None = None
         self._clients: set[socket.socket] = set()
         self._accepts_from, self._is_exiting = 0.0, False
@@ -109,7 +112,6 @@ class SharedPort:
                     raise
                 time.sleep(0.1)
             else:
-                slots.start_afresh(self._folder)
                 self._listener = listener
                 return
 
@@ -123,7 +125,14 @@ class SharedPort:
             is_unsure |= reply.message is None
         return is_unsure
 
+    def _take_slot(self) -> slots.Slot:
+        return slots.Slot(self._folder, self._agent.own_socket(), self._server_id)
+
     def start(self) -> None:
+        self._saver = Saver(self._agent, self._take_slot)
+        # From now on, no process that starts can clear the totals.
+        with suppress(OSError):
+            self._saver.own_slot()
         self._start_threads()
         reset_after_fork(self)
         on_fork(self._start_threads)
@@ -134,11 +143,11 @@ class SharedPort:
         """The child saves nothing until the other fork hooks have cleared the parent's metrics."""
         self._agent.handlers.pop(f"save {self._name}", None)
         self._saver.close()
+        self._saver = Saver(self._agent, self._take_slot)
         self._clients = set()
         self._accepts_from = time.monotonic() + CHILD_DELAY
 
     def _start_threads(self) -> None:
-        self._saver = Saver(self._agent, lambda: self._folder)
         self._agent.handlers[f"save {self._name}"] = self._saver.save_for_scrape
         self._agent.repeat_in_background(self._answer_one)
         self._agent.repeat_in_background(self._saver.save_when_due)

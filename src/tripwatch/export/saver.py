@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from tripwatch._extras import needs_extra
 from tripwatch._threads import cpu_time_of, start_thread, unpatched
@@ -31,8 +30,8 @@ LONGEST_SAVE = 7.0
 class Saver:
     """A forked child closes its parent's, and makes its own."""
 
-    def __init__(self, agent: Agent, find_folder: Callable[[], Path]) -> None:
-        self._agent, self._find_folder = agent, find_folder
+    def __init__(self, agent: Agent, take_slot: Callable[[], Slot]) -> None:
+        self._agent, self._take_slot = agent, take_slot
         self._slot: Slot | None = None
         self._lock = threading.Lock()
         self._saved_calls = -1
@@ -64,21 +63,25 @@ class Saver:
         try:
             self._thread_id = threading.get_native_id()
             self._deadline, began = time.monotonic() + LONGEST_SAVE, time.thread_time()
-            if self._slot is None or not self._slot.touch():
-                self._slot = Slot(self._find_folder(), self._agent.own_socket())
+            slot = self.own_slot()
             self._saved_calls = count_calls()
             exposition = generate_latest().decode()
-            self._slot.save(
-                exposition, self._agent.own_socket(), self._agent.process_tree.is_worker()
-            )
+            slot.save(exposition, self._agent.own_socket(), self._agent.process_tree.is_worker())
             self._last_cpu_time = time.thread_time() - began
         finally:
             self._lock.release()
         return True
 
+    def own_slot(self) -> Slot:
+        if self._slot is None or not self._slot.touch():
+            self.close()
+            self._slot = self._take_slot()
+        return self._slot
+
     def close(self) -> None:
         if self._slot is not None:
             self._slot.close()
+            self._slot = None
 
     def _progress(self) -> float | None:
         """It keeps changing for as long as the latest save is at work."""

@@ -12,9 +12,9 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias, TypedDict
+from typing import IO, TypeAlias, TypedDict
 
-from tripwatch.control.folder import replace_file
+from tripwatch.control.folder import locked, replace_file
 from tripwatch.control.sockets import pid_of
 
 LABEL = "worker_slot"
@@ -43,18 +43,21 @@ class SlotFile(TypedDict):
 class Slot:
     """The lowest free slot. It is this process's until the process ends."""
 
-    def __init__(self, folder: Path, process: Path) -> None:
-        import fcntl  # Windows has none.
-
+    def __init__(self, folder: Path, process: Path, server_id: str) -> None:
+        """The totals of another server are forgotten, unless a process still holds a slot."""
         folder.mkdir(exist_ok=True)
-        for number in itertools.count():
-            self._path = folder / f"{number}.json"
-            self._lock = self._path.with_suffix(".lock").open("a")
-            try:
-                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except (BlockingIOError, PermissionError):
+        marker = folder / f"server-{server_id}"
+        # To hold slot N is to have locked byte N of this file.
+        self._lock = (folder / "slots.lock").open("a")
+        with locked(folder):
+            if not marker.exists() and _try_lock(self._lock, first=0, count=0):
+                for path in [*folder.glob("*.json"), *folder.glob("server-*")]:
+                    path.unlink()
                 self._lock.close()
+                self._lock = (folder / "slots.lock").open("a")
+            marker.touch()
+            number = next(n for n in itertools.count() if _try_lock(self._lock, first=n, count=1))
+        self._path = folder / f"{number}.json"
         saved = _load(self._path)
         # A process whose lock file was deleted comes back here, and must not inherit its own calls.
         self._last = {} if saved["process"] == process.name else _cumulative(saved["families"])
@@ -87,14 +90,14 @@ class Slot:
         self._lock.close()
 
 
-def start_afresh(folder: Path) -> None:
-    """Forget the totals of an earlier run. A server that only replaced its workers keeps them."""
-    folder.mkdir(exist_ok=True)
-    marker = folder / f"server-{os.getppid()}-{os.getpgrp()}"
-    if not marker.exists():
-        for path in folder.iterdir():
-            path.unlink()
-        marker.touch()
+def _try_lock(file: IO[str], first: int, count: int) -> bool:
+    """A count of 0 means all the bytes. Closing the file, or the process's end, unlocks them."""
+    import fcntl  # Windows has none.
+
+    with suppress(BlockingIOError, PermissionError):
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, count, first)
+        return True
+    return False
 
 
 def render(folder: Path, has_answered: Mapping[Path, bool]) -> str:
