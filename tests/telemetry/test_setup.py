@@ -240,6 +240,33 @@ def test_four_forked_workers_and_their_parent_add_up_exactly(fork):
         assert len(decode(post for post in collector.posts if post.client == client)) == 1
 
 
+@pytest.mark.parametrize("given", ["None", "provider"])
+def test_a_child_of_an_application_with_its_own_meter_provider_counts_from_zero(given):
+    run(f"""
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+        from tripwatch import Telemetry
+
+        provider = MeterProvider([reader := InMemoryMetricReader()])
+        {given} or metrics.set_meter_provider(provider)
+        prices = CircuitBreaker("prices", telemetry=Telemetry(meter_provider={given}))
+        orders = provider.get_meter("app").create_histogram("orders")
+
+        def counts_after(calls):
+            for _ in range(calls):
+                prices.call(int), orders.record(1)
+            scopes = reader.get_metrics_data().resource_metrics[0].scope_metrics
+            found = {{each.name: each.data for scope in scopes for each in scope.metrics}}
+            histograms = found["circuit_breaker.call.duration"], found["orders"]
+            return [sum(point.count for point in each.data_points) for each in histograms]
+
+        assert counts_after(5) == [5, 5]
+        if not (pid := os.fork()):
+            os._exit(counts_after(2) != [2, 7])  # The application's own are its own business.
+        assert os.waitpid(pid, 0)[1] == 0
+    """)
+
+
 def test_a_worker_forked_in_the_middle_of_a_collection_still_reports():
     program = """
         collecting, forked = threading.Event(), threading.Event()

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary, ref
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
 from tripwatch._fork import ForkSafeLock, reset_after_fork
-from tripwatch.telemetry import names
+from tripwatch.telemetry import names, sdk
 from tripwatch.telemetry.instruments import (
     Durations,
     Instrument,
@@ -109,6 +109,9 @@ class Meters:
     def after_fork(self) -> None:
         """The last totals of a source that is gone belong to the parent."""
         self._sources = [source for source in self._sources if source.owner() is not None]
+        # The SDK would have each child repeat the durations that the parent recorded.
+        provider = get_meter_provider() if self in _global else self._provider()
+        sdk.reset_metrics(provider, names.SCOPE)
 
 
 def _declare(instruments: tuple[Instrument, ...]) -> None:
