@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from tripwatch.breaker.errors import RejectedError
-from tripwatch.breaker.libraries import UNSTATED, classify
+from tripwatch.breaker.libraries import CLIENT_FAULT, UNSTATED, classify
 from tripwatch.breaker.libraries import Verdict as Verdict
 from tripwatch.core import checks
 from tripwatch.core.states import FAILURE, IGNORED, SUCCESS, Outcome
@@ -51,13 +51,14 @@ def judge_error(
     culprit = "judging an error"
     try:
         for chain in _chains(error):
-            culprit = "ignore"
-            if not isinstance(_outermost(chain), Exception):
-                verdicts.append(_judge_interruption(chain, ignore, failure_on))
-            elif rejection := _rejection_in(chain):
-                verdicts.append(Verdict(IGNORED, error_type_of(rejection[0])))
-            elif _is_ignored(chain, ignore):
-                verdicts.append(Verdict(IGNORED, error_type_of(_outermost(chain))))
+            culprit, outer = "ignore", _outermost(chain)
+            if not isinstance(outer, Exception):
+                verdicts.append(_judge_interruption(outer, ignore, failure_on))
+            elif (rejection := _rejection_in(chain)) is not None:
+                verdicts.append(Verdict(IGNORED, error_type_of(rejection)))
+            # `ignore` does not follow causes, or `ignore=OSError` would hide most outages.
+            elif ignore(outer) or (outer is not error and _lists_class_of(ignore, error)):
+                verdicts.append(Verdict(IGNORED, error_type_of(outer)))
             else:
                 culprit = "failure_on"
                 verdicts.append(_judge_exception(chain, failure_on, outcome, is_too_short, took))
@@ -80,10 +81,7 @@ def recognise(error: BaseException) -> Verdict | None:
     and ignored for a rejection or the client's own fault. It is None for an unknown error, and for
     a group with an unknown member and no known failure.
     """
-    verdicts = [
-        Verdict(IGNORED) if _rejection_in(chain) else _classify_chain(chain)
-        for chain in _chains(error)
-    ]
+    verdicts = [CLIENT_FAULT if _rejection_in(each) else _look_up(each) for each in _chains(error)]
     worst = max(verdicts, key=_severity)
     return None if None in verdicts and worst and worst.outcome is not FAILURE else worst
 
@@ -106,7 +104,7 @@ def find_rejection(error: BaseException) -> RejectedError | None:
     if isinstance(error, RejectedError):
         return error
     found = [_rejection_in(chain) for chain in _chains(error)]
-    return found[0][0] if all(found) else None
+    return found[0] if all(found) else None
 
 
 def selects(test: ErrorTest, error: BaseException) -> bool:
@@ -115,7 +113,7 @@ def selects(test: ErrorTest, error: BaseException) -> bool:
     Classes are matched as those of `failure_on` are. A wrapped rejection is tried as itself too.
     """
     return all(
-        _match(test, chain)[0] is FAILURE or any(map(test, _rejection_in(chain)))
+        _match(test, chain)[0] is FAILURE or ((found := _rejection_in(chain)) and test(found))
         for chain in _chains(error)
     )
 
@@ -187,17 +185,15 @@ def _outermost(chain: Chain) -> BaseException:
     return error
 
 
-def _rejection_in(chain: Chain) -> list[RejectedError]:
+def _rejection_in(chain: Chain) -> RejectedError | None:
     # No wrapper outranks a rejection. google-api-core, for one, turns ours into a 503.
-    return [error for error in chain if isinstance(error, RejectedError)]
+    for error in chain:
+        if isinstance(error, RejectedError):
+            return error
+    return None
 
 
 # Judging one chain
-
-
-def _is_ignored(chain: Chain, ignore: ErrorTest) -> bool:
-    """`ignore` does not follow causes, or `ignore=OSError` would hide most clients' outages."""
-    return bool(ignore(_outermost(chain)) or (len(chain) > 1 and _lists_class_of(ignore, chain[0])))
 
 
 def _judge_exception(
@@ -209,7 +205,7 @@ def _judge_exception(
 ) -> Verdict:
     if outcome is None and failure_on is not is_failure_by_default:
         outcome, chain = _match(failure_on, chain)
-    known = _classify_chain(chain) or Verdict(FAILURE, _name(chain))
+    known = _look_up(chain) or Verdict(FAILURE, _name(chain))
     limit = took if known.callers_timeout == UNSTATED else known.callers_timeout
     if outcome is None and is_too_short and limit and limit < _TINY_TIMEOUT and is_too_short(limit):
         outcome = IGNORED
@@ -230,7 +226,7 @@ def _match(test: ErrorTest, chain: Chain) -> tuple[Outcome, Chain]:
     return SUCCESS, chain
 
 
-def _classify_chain(chain: Chain) -> Verdict | None:
+def _look_up(chain: Chain) -> Verdict | None:
     """The verdict on the outermost error that the table knows."""
     for error in chain:
         if known := classify(error):
@@ -247,9 +243,10 @@ def _name(chain: Chain) -> str:
     return error_type_of(error)
 
 
-def _judge_interruption(chain: Chain, ignore: ErrorTest, failure_on: ErrorTest) -> Verdict | None:
+def _judge_interruption(
+    error: BaseException, ignore: ErrorTest, failure_on: ErrorTest
+) -> Verdict | None:
     """For what is no `Exception`. Predicates do not expect those, so only classes select them."""
-    error = _outermost(chain)
     if _lists_class_of(ignore, error):
         return Verdict(IGNORED, error_type_of(error))
     if _lists_class_of(failure_on, error):

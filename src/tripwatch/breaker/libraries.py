@@ -50,11 +50,11 @@ def _http_verdict(status: object, headers: Any, throttle: str | None = None) -> 
 
 def _http(error: Any) -> Verdict | None:
     """Most clients, and the SDKs built on them, keep the status on the error or its response."""
-    holders = (error, getattr(error, "response", None))
-    for holder in holders:
+    response = getattr(error, "response", None)
+    for holder in (error,) if response is None else (error, response):
         for attribute in ("status_code", "status"):
             if (status := getattr(holder, attribute, None)) is not None:
-                headers = getattr(holders[1], "headers", None) or getattr(error, "headers", None)
+                headers = getattr(response, "headers", None) or getattr(error, "headers", None)
                 if verdict := _http_verdict(status, headers):
                     return verdict
     return None
