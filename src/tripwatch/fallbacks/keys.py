@@ -15,6 +15,14 @@ _PLAIN = frozenset({str, int, bool, bytes, type(None)})
 _COMPARED_BY_REPR = (float, complex, Decimal, datetime, time)
 
 
+def key_for_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Hashable]:
+    """A key for each argument. The order of keyword arguments makes no difference."""
+    keys = list(map(key_for, args))
+    if kwargs:
+        keys += [(name, key_for(kwargs[name])) for name in sorted(kwargs)]
+    return keys
+
+
 def key_for(value: Any, depth: int = 0) -> Hashable:
     """A snapshot of the value, with the type of each part. Raises if there can be none."""
     kind: type = type(value)

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any, Never
 from weakref import WeakSet
 
-from cachetools import LRUCache, TTLCache
+from cachetools import LRUCache
 
 from tripwatch._fork import reset_after_fork
 from tripwatch.breaker.guarded import GuardedFunction, Invocation
@@ -21,7 +21,7 @@ from tripwatch.core.checks import Duration
 from tripwatch.fallbacks import names
 from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler
-from tripwatch.fallbacks.keys import key_for, size_of
+from tripwatch.fallbacks.keys import key_for, key_for_arguments, size_of
 from tripwatch.fallbacks.results import is_client_error, is_failed_response, is_lazy, status_of
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
@@ -39,6 +39,7 @@ _ticks = itertools.count()
 class _Entry:
     answer: StoredCopy
     stored_at: float
+    key_size: int
     weight: int
 
 
@@ -52,7 +53,7 @@ class LastGood(Handler[Never]):
     A healthy "no", such as a 403 or a 404, drops that result. One of `key` and `shared` is needed.
 
     Args:
-        max_age: How many seconds a result is kept.
+        max_age: For how many seconds a result may be used.
         max_size: The most results to keep. The least recently used one goes first.
         key: Returns who is asking, such as the current user or token. It takes no arguments, or
             the same ones as the function, as in `lambda self, *args, **kwargs: self.token`.
@@ -88,9 +89,8 @@ class LastGood(Handler[Never]):
 
     def _empty(self) -> None:
         # One capacity keeps both limits: an entry weighs at least its share of `max_bytes`.
-        self._entries: TTLCache[object, _Entry] = TTLCache(
-            self._max_bytes * self._max_size, self._max_age, self._clock, attrgetter("weight")
-        )
+        capacity = self._max_bytes * self._max_size
+        self._entries: LRUCache[object, _Entry] = LRUCache(capacity, attrgetter("weight"))
         self._dropped: LRUCache[int, int] = LRUCache(self._max_size)
         """The tick at which an answer was last dropped, by the hash of its key."""
 
@@ -107,32 +107,25 @@ class LastGood(Handler[Never]):
 
     def before(self, call: Invocation) -> None:
         try:
-            key = (
-                call.function,
-                key_for(call.args),
-                key_for(sorted(call.kwargs.items())) if call.kwargs else None,
-                self._identify(call),
-            )
+            caller = None if self._key is None else self._identify(call, self._key)
+            key = caller, call.function, *key_for_arguments(call.args, call.kwargs)
             call.handler_state[self] = key, next(_ticks)
         except Exception as fault:
             self._warn(call, "no key can be made from the arguments and `key`", fault)
 
-    def _identify(self, call: Invocation) -> object:
-        if self._key is None:
-            return None
-        if self._key_takes_arguments:
-            return key_for(self._key(*call.args, **call.kwargs))
-        return key_for(self._key())
+    def _identify(self, call: Invocation, key: Callable[..., object]) -> object:
+        return key_for(key(*call.args, **call.kwargs) if self._key_takes_arguments else key())
 
     def returned(self, call: Invocation, result: object) -> None:
         if status_of(result) >= 400:
             if is_client_error(result):
                 self._drop(call)
         elif self in call.handler_state and call.succeeded:
+            key, began = call.handler_state[self]
             try:
                 # If a shared client's token changed meanwhile, the result may be either user's.
-                if self._identify(call) == call.handler_state[self][0][-1]:
-                    self._store(call, StoredCopy(result, _check_part))
+                if self._key is None or self._identify(call, self._key) == key[0]:
+                    self._store(key, began, StoredCopy(result, _check_part))
             except _FailedResponse:
                 pass
             except Exception as fault:
@@ -150,22 +143,27 @@ class LastGood(Handler[Never]):
                 self._entries.pop(key, None)
                 self._dropped[hash(key)] = next(_ticks)
 
-    def _store(self, call: Invocation, answer: StoredCopy) -> None:
-        key, began = call.handler_state[self]
-        weight = max((size_of(key) + answer.size) * self._max_size, self._max_bytes)
+    def _store(self, key: object, began: int, answer: StoredCopy) -> None:
         with self._lock:
             # A call that began before a healthy "no" must not bring the answer back.
-            if self._dropped.get(hash(key), began) <= began:
-                self._entries[key] = _Entry(answer, self._clock(), weight)
+            if self._dropped.currsize and self._dropped.get(hash(key), began) > began:
+                return
+            entry = self._entries.get(key)
+            key_size = size_of(key) if entry is None else entry.key_size
+            weight = max((key_size + answer.size) * self._max_size, self._max_bytes)
+            if entry is not None and entry.weight == weight:
+                entry.answer, entry.stored_at = answer, self._clock()  # Cheaper than a new entry.
+            else:
+                self._entries[key] = _Entry(answer, self._clock(), key_size, weight)
 
     async def answer(self, call: Invocation, error: Exception, fields: dict[str, Any]) -> Any:
         key, _ = call.handler_state.get(self, (None, 0))
         try:
             with self._lock:
                 entry = self._entries.get(key)
-            if entry is not None:
+            if entry is not None and (age := self._clock() - entry.stored_at) < self._max_age:
                 answer = entry.answer.copy()
-                fields[names.ANSWER_AGE] = round(self._clock() - entry.stored_at, 3)
+                fields[names.ANSWER_AGE] = round(age, 3)
                 return answer
         except Exception as fault:
             self._warn(call, "the result cannot be copied", fault)

@@ -12,6 +12,7 @@ from tripwatch.breaker.statuses import is_http_failure
 # What `client.stream(...)` returns. The classes have no public name.
 _MAKERS: tuple[Function, ...] = (contextmanager, asynccontextmanager)
 _UNENTERED = tuple(type(make(list)()) for make in _MAKERS)
+_PLAIN = frozenset({dict, list, tuple, str, int, float, bool, bytes, type(None)})
 
 
 @lru_cache(maxsize=512)
@@ -44,6 +45,8 @@ def refuse_lazy(call: Invocation, result: object) -> None:
 
 def status_of(result: Any) -> int:
     """The status of an HTTP response, or 0 for any other value."""
+    if type(result) in _PLAIN:
+        return 0
     try:
         status = getattr(result, "status_code", None)
         # Many records have a `status` that has nothing to do with HTTP.
