@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import threading
+import weakref
 from collections import namedtuple
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -273,11 +274,11 @@ def test_a_child_forked_while_another_thread_holds_the_cache_can_use_it():
         from tripwatch.fallbacks import LastGood
 
         def clock():
-            if threading.current_thread().name == "other" and next(readings) == 1:
+            if threading.current_thread().name == "other":
                 inside.set(), time.sleep(60)
             return 0
 
-        breaker, inside, readings = CircuitBreaker("b"), threading.Event(), iter(range(9))
+        breaker, inside = CircuitBreaker("b"), threading.Event()
         double = fallback(LastGood(clock=clock, shared=True))(breaker(lambda x: 2 * x))
         threading.Thread(target=double, args=(1,), name="other", daemon=True).start()
         inside.wait()
@@ -427,3 +428,23 @@ def test_a_newer_result_that_cannot_be_kept_ends_the_older_one(cached, breaker, 
     assert [read(), read()] == ["old", newer]
     breaker.force_open()
     assert read() == NOTHING
+
+
+class Session:
+    """A new one is made for each call."""
+
+
+def test_an_argument_is_not_kept_alive(cached):
+    get, session = cached(lambda session: 1), Session()
+    get(session)
+    watched = weakref.ref(session)
+    del session
+    assert watched() is None
+
+
+@pytest.mark.parametrize(("make", "warnings"), [(lambda n: Session(), 1), (lambda n: n % 500, 0)])
+def test_a_function_whose_calls_never_repeat_gets_one_warning(cached, signals, make, warnings):
+    get = cached(lambda argument: 1)
+    for n in range(1100):
+        get(make(n))
+    assert str(signals.logs).count("no call has been repeated") == warnings

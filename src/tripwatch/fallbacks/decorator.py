@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import wraps
@@ -26,6 +27,7 @@ from tripwatch.fallbacks.handler import FunctionHandler, Handler, T_co
 from tripwatch.fallbacks.results import refuse_lazy
 from tripwatch.fallbacks.signals import count, fell_back
 from tripwatch.fallbacks.streams import start
+from tripwatch.fallbacks.web import warn_if_above_route
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION
 
@@ -65,6 +67,7 @@ class Fallback(Generic[T_co]):
         if isinstance(fn, classmethod | staticmethod):
             return type(fn)(self(fn.__func__))
         function = self._attach(fn)
+        warn_if_above_route(sys._getframe(1))
         wrap = self._wrap_generator if function.is_generator else self._wrap_function
         return wraps(fn)(wrap(function))
 

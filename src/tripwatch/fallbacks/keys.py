@@ -1,12 +1,14 @@
 """Cache keys that are equal only if nothing tells two calls' arguments apart."""
 
 import dataclasses
+import weakref
 from collections.abc import Hashable
 from datetime import datetime, time
 from decimal import Decimal
 from typing import Any
 
 from tripwatch.fallbacks.results import is_lazy
+from tripwatch.fallbacks.web import is_request, key_for_request
 
 MAX_DEPTH = 64
 
@@ -25,7 +27,7 @@ def key_for_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Has
 
 def key_for(value: Any, depth: int = 0) -> Hashable:
     """A snapshot of the value, with the type of each part. Raises if there can be none."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if depth > MAX_DEPTH:  # With a high recursion limit, going on could crash the interpreter.
@@ -38,9 +40,14 @@ def key_for(value: Any, depth: int = 0) -> Hashable:
         return kind, frozenset([key_for(part, depth + 1) for part in value])
     if hasattr(kind, "SerializeToString"):  # A protobuf message.
         return kind, value.SerializeToString(deterministic=True)
+    if is_request(kind):
+        return kind, key_for_request(value)
     if is_lazy(kind):
         raise TypeError(f"a {kind.__name__} can be read only once")
     hash(value)
+    if kind.__eq__ is object.__eq__ and kind.__weakrefoffset__:
+        # Once nothing else holds such an object, as with a session, no call can have it again.
+        return kind, weakref.ref(value)
     return kind, value, key_for(_hidden_from_equality(value), depth + 1)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any, Never
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from cachetools import LRUCache
 
@@ -30,6 +30,12 @@ _CHOOSE = (
     "LastGood needs key= or shared=True. If the answer depends on who asks, give key=a function "
     "that returns the current user or token.\n"
     "If all callers may get the same answer for the same arguments, give shared=True."
+)
+# A function that stores this many results before any call is repeated gets a warning.
+UNREPEATED_CALLS = 1000
+_NEVER_REPEATED = (
+    "no call has been repeated, so no result can be used; if an argument is new in each call, "
+    "such as a session, put the fallback on a function that does not take it"
 )
 _ticks = itertools.count()
 """Puts the starts of calls and the drops of answers in order."""
@@ -84,6 +90,8 @@ class LastGood(Handler[Never]):
         self._key, self._clock = key, clock
         self._lock = threading.RLock()
         self._warned: WeakSet[GuardedFunction] = WeakSet()
+        self._unrepeated: WeakKeyDictionary[GuardedFunction, int] = WeakKeyDictionary()
+        """How many results each function has stored, until one of its calls is repeated."""
         self._empty()
         reset_after_fork(self)
 
@@ -105,6 +113,10 @@ class LastGood(Handler[Never]):
         make = partial(LastGood, key=self._key, shared=self._key is None, clock=self._clock)
         return partial(make, max_bytes=self._max_bytes), (self._max_age, self._max_size)
 
+    def attach(self, function: GuardedFunction) -> None:
+        super().attach(function)
+        self._unrepeated[function] = 0
+
     def before(self, call: Invocation) -> None:
         try:
             caller = None if self._key is None else self._identify(call, self._key)
@@ -125,7 +137,9 @@ class LastGood(Handler[Never]):
             try:
                 # If a shared client's token changed meanwhile, the result may be either user's.
                 if self._key is None or self._identify(call, self._key) == key[0]:
-                    self._store(key, began, StoredCopy(result, _check_part))
+                    is_repeat = self._store(key, began, StoredCopy(result, _check_part))
+                    if call.function in self._unrepeated:
+                        self._count_unrepeated(call, is_repeat)
             except _FailedResponse:
                 pass
             except Exception as fault:
@@ -143,11 +157,12 @@ class LastGood(Handler[Never]):
                 self._entries.pop(key, None)
                 self._dropped[hash(key)] = next(_ticks)
 
-    def _store(self, key: object, began: int, answer: StoredCopy) -> None:
+    def _store(self, key: object, began: int, answer: StoredCopy) -> bool:
+        """Gives whether the same call was made before."""
         with self._lock:
             # A call that began before a healthy "no" must not bring the answer back.
             if self._dropped.currsize and self._dropped.get(hash(key), began) > began:
-                return
+                return True
             entry = self._entries.get(key)
             key_size = size_of(key) if entry is None else entry.key_size
             weight = max((key_size + answer.size) * self._max_size, self._max_bytes)
@@ -155,6 +170,16 @@ class LastGood(Handler[Never]):
                 entry.answer, entry.stored_at = answer, self._clock()  # Cheaper than a new entry.
             else:
                 self._entries[key] = _Entry(answer, self._clock(), key_size, weight)
+            return entry is not None
+
+    def _count_unrepeated(self, call: Invocation, is_repeat: bool) -> None:
+        count = self._unrepeated.get(call.function, 0) + 1
+        if is_repeat:
+            self._unrepeated.pop(call.function, None)
+        elif count < UNREPEATED_CALLS:
+            self._unrepeated[call.function] = count
+        else:
+            self._warn(call, _NEVER_REPEATED)
 
     async def answer(self, call: Invocation, error: Exception, fields: dict[str, Any]) -> Any:
         key, _ = call.handler_state.get(self, (None, 0))
@@ -169,11 +194,13 @@ class LastGood(Handler[Never]):
             self._warn(call, "the result cannot be copied", fault)
         raise error
 
-    def _warn(self, call: Invocation, reason: str, fault: Exception) -> None:
+    def _warn(self, call: Invocation, reason: str, fault: Exception | None = None) -> None:
         """Once for each function, so that someone learns before an outage that nothing is kept."""
         if (function := call.function) not in self._warned:
             self._warned.add(function)
-            fields = {FUNCTION: function.name, REASON: reason, ERROR_TYPE: error_type_of(fault)}
+            fields = {FUNCTION: function.name, REASON: reason}
+            if fault is not None:
+                fields[ERROR_TYPE] = error_type_of(fault)
             function.emitter().log(logging.WARNING, names.UNCACHED_EVENT, fields)
 
 

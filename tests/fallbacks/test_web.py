@@ -1,0 +1,118 @@
+"""Fallbacks on the routes of real web frameworks."""
+
+import warnings
+
+import flask
+import httpx
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import make_mocked_request
+from fastapi import APIRouter, FastAPI, Request
+
+from tests.support import run_python
+from tripwatch import fallback
+from tripwatch.fallbacks import Default, LastGood, names
+
+NOTHING = "nothing kept"
+
+
+@pytest.fixture
+def breaker(make_breaker):
+    return make_breaker()
+
+
+@pytest.fixture
+async def client(breaker):
+    app = FastAPI()
+
+    @app.api_route("/prices/{sku}", methods=["GET", "POST"])
+    @fallback(LastGood(shared=True), Default(NOTHING))
+    @breaker
+    async def price(request: Request, sku: str):
+        return f"{sku} for {request.headers.get('x-account')}"
+
+    transport = httpx.ASGITransport(app)
+    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+        yield client
+
+
+async def test_a_route_that_takes_a_request_answers_the_same_request_only(client, breaker):
+    async def get(path="/prices/tea", account="ada", trace="1", **more):
+        headers = {"X-Account": account, "X-Request-ID": trace, "traceparent": trace, **more}
+        return (await client.get(path, headers=headers)).json()
+
+    await get(), breaker.force_open()
+    assert await get(trace="2") == "tea for ada"
+    others = get(account="bo"), get("/prices/tea?page=2"), get("/prices/ale"), get(cookie="a=b")
+    assert [await each for each in others] == [NOTHING] * 4
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_a_request_with_a_body_is_not_kept_and_gets_a_warning(
+    client, breaker, signals, method
+):
+    await client.request(method, "/prices/tea", content=b"1"), breaker.force_open()
+    assert (await client.request(method, "/prices/tea", content=b"2")).json() == NOTHING
+    assert [each["event"] for each in signals.logs].count(names.UNCACHED_EVENT) == 1
+
+
+def test_aiohttp_requests_are_compared_in_the_same_way(breaker):
+    view = fallback(LastGood(shared=True), Default(NOTHING))(breaker(lambda request: "real"))
+
+    def get(path, user):
+        return view(make_mocked_request("GET", path, {"Host": "shop", "Authorization": user}))
+
+    get("/a", "ada"), breaker.force_open()
+    assert [get("/a", "ada"), get("/a", "bo"), get("/a?b", "ada")] == ["real", NOTHING, NOTHING]
+
+
+def test_django_requests_are_compared_in_the_same_way():
+    program = """
+        from django.conf import settings
+        from django.test import RequestFactory
+        from tripwatch import CircuitBreaker, fallback
+        from tripwatch.fallbacks import Default, LastGood
+
+        settings.configure()
+        breaker = CircuitBreaker("b")
+        view = fallback(LastGood(shared=True), Default("-"))(breaker(lambda request: "real"))
+        get = lambda path, user: view(RequestFactory().get(path, headers={"Authorization": user}))
+        get("/a", "ada"), breaker.force_open()
+        print(get("/a", "ada"), get("/a", "bo"), get("/a?b", "ada"))
+    """
+    assert run_python(program).stdout == "real - -\n"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        FastAPI,
+        APIRouter,
+        web.RouteTableDef,
+        lambda: flask.Flask("shop"),
+        lambda: flask.Blueprint("shop", "shop"),
+    ],
+)
+def test_a_fallback_above_a_route_is_pointed_out_when_the_program_starts(make, breaker):
+    app = make()
+    with pytest.warns(RuntimeWarning, match="below the @app line") as caught:
+
+        @fallback(
+            Default(None),
+        )
+        @app.get("/above")
+        @breaker
+        async def above(): ...
+
+    assert [each.filename for each in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+
+        @app.get("/below")
+        @fallback(Default(None))
+        @breaker
+        async def below(): ...
+
+        fallback(Default(None))(below)
+
+        @app.get("/next")
+        async def following(): ...
