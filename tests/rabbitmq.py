@@ -16,6 +16,8 @@ import pika
 
 from tests.support import eventually, free_port, require
 
+NODE = "tripwatch@localhost"
+
 
 class RabbitMQ:
     """`with RabbitMQ(folder) as broker` gives `broker.url`. What it stored survives `kill`."""
@@ -26,6 +28,7 @@ class RabbitMQ:
         self._scripts = f"{prefix}/lib/rabbitmq/{'bin' if version == 3 else 'sbin'}"
         self._server_path = require(f"{self._scripts}/rabbitmq-server")
         self._epmd_path = require(f"{prefix}/bin/epmd")
+        self._erl_call_path = f"{prefix}/lib/erlang/bin/erl_call"
         self._path = f"{prefix}/bin:{os.environ['PATH']}"
         self._folder = Path(folder)
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +49,7 @@ class RabbitMQ:
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(epmd_port),
             "ERL_CRASH_DUMP_SECONDS": "0",
-            "RABBITMQ_NODENAME": "tripwatch@localhost",
+            "RABBITMQ_NODENAME": NODE,
             "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_CONF_ENV_FILE": str(folder / "absent.conf"),
             "RABBITMQ_ADVANCED_CONFIG_FILE": str(folder / "absent.config"),
@@ -92,10 +95,12 @@ class RabbitMQ:
 
     def evaluate(self, expression):
         """Run Erlang in the broker, to change a setting or raise an alarm."""
-        command = [f"{self._scripts}/rabbitmqctl", "eval", expression]
-        done = subprocess.run(command, env=self._environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
+        # `rabbitmqctl eval` would take a second to start.
+        command = [self._erl_call_path, "-sname", NODE, "-e"]
+        done = subprocess.run(
+            command, input=f"{expression}\n", env=self._environment, capture_output=True, text=True
+        )
+        assert done.stdout.startswith("{ok,"), done.stdout + done.stderr
 
     def send(self, number):
         """Signal the server: SIGSTOP makes it hang, and SIGCONT lets it go on."""
