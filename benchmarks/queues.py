@@ -67,7 +67,7 @@ def rabbitmq_queue(url, size):
     with pika.Connection(pika.URLParameters(url)) as connection:
         channel = connection.channel()
         for call in stored_calls(size):
-            channel.basic_publish("", queue.name, record.encode(call), persistent)
+            channel.basic_publish("", f"{queue.name}.waiting", record.encode(call), persistent)
         eventually(lambda: time.sleep(1) or queue.depth().waiting == size, within=600)
     return queue
 

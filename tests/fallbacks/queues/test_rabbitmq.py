@@ -14,6 +14,7 @@ from tripwatch.fallbacks.queues import amqp
 
 on_broker = pytest.mark.parametrize("kind", ["rabbitmq3", "rabbitmq4"])
 
+CLASSIC = {"x-queue-type": "classic"}
 FORMAT_1 = (
     b'{"version":1,"id":"1","function":"mail","args":[],"kwargs":{"letter":"hi"},'
     b'"stored_at":1800000000,"traceparent":"","failures":0,"not_before":0.0,"reason":""}'
@@ -31,7 +32,7 @@ def test_a_message_of_format_1_is_replayed_and_a_newer_one_is_kept(address, queu
     queue.depth()
     with channel_to(address) as channel:
         for payload in (b'{"version":2}', FORMAT_1):
-            channel.basic_publish("", queue.name, payload)
+            channel.basic_publish("", f"{queue.name}.waiting", payload)
     eventually(lambda: queue.depth().waiting == 2)
     assert (queue.replay(), mailer.sent) == (Replayed(done=1, set_aside=1), ["hi"])
     assert [call.unreadable for call in queue.set_aside()] == [b'{"version":2}']
@@ -41,7 +42,7 @@ def test_a_message_of_format_1_is_replayed_and_a_newer_one_is_kept(address, queu
 def test_a_deleted_queue_is_made_again_before_a_receipt_is_given(address, queue, mailer):
     mailer.defer(1)
     with channel_to(address) as channel:
-        channel.queue_delete(queue.name)
+        channel.queue_delete(f"{queue.name}.waiting")
     mailer.defer(2)
     assert (queue.replay(), mailer.sent) == (Replayed(1), [2])
 
@@ -49,7 +50,7 @@ def test_a_deleted_queue_is_made_again_before_a_receipt_is_given(address, queue,
 @on_broker
 def test_a_queue_that_is_not_durable_is_an_error(address, queue, mailer):
     with channel_to(address) as channel:
-        channel.queue_declare(queue.name, durable=False)
+        channel.queue_declare(f"{queue.name}.waiting", durable=False)
     with pytest.raises(QueueError, match="durable"):
         mailer.defer(1)
 
@@ -68,7 +69,7 @@ def test_a_call_that_the_broker_does_not_keep_gets_no_receipt(
             monkeypatch.setitem(amqp.QUORUM, option, value)
         monkeypatch.delitem(amqp.QUORUM, "x-delivery-limit")
     else:  # As if the queue were deleted just after each check that it exists.
-        monkeypatch.setattr(amqp.Connection, "declare", lambda connection, name: 0)
+        monkeypatch.setattr(amqp.Connection, "declare", lambda *args: 0)
     for letter in (1, 2):
         with pytest.raises(QueueError, match="refused"):
             mailer.defer(letter)
@@ -178,19 +179,33 @@ def test_new_queues_are_quorum_queues_that_drop_no_call_however_often_it_is_seen
     mailer.defer(1)
     assert {queue.depth().waiting for _ in range(25)} == {1}
     assert queue.replay() == Replayed(1)
-    for suffix in ("", ".failed", ".set-aside"):
+    for suffix in (".waiting", ".failed", ".dead-letter"):
         with channel_to(address) as channel, pytest.raises(Exception, match=r"current is.*quorum"):
-            arguments = amqp.QUORUM | amqp.CLASSIC
+            arguments = amqp.QUORUM | CLASSIC
             channel.queue_declare(queue.name + suffix, durable=True, arguments=arguments)
 
 
 @on_broker
-def test_a_classic_queue_that_is_deleted_comes_back_as_a_quorum_queue(address, queue, mailer):
+def test_old_classic_queues_get_no_calls_and_can_be_deleted(address, queue, mailer, wall):
     with channel_to(address) as channel:
-        channel.queue_declare(queue.name, durable=True, arguments=amqp.CLASSIC)
-        mailer.defer(1), queue.replay(), channel.queue_delete(queue.name), mailer.defer(2)
-        reply = channel.queue_declare(queue.name, durable=True, arguments=amqp.QUORUM)
-    assert (mailer.sent, reply.method.message_count) == ([1], 1)
+
+        def count(*suffixes):
+            replies = [channel.queue_declare(queue.name + each, passive=True) for each in suffixes]
+            return [reply.method.message_count for reply in replies]
+
+        for suffix in ("", ".set-aside"):
+            channel.queue_declare(queue.name + suffix, durable=True, arguments=CLASSIC)
+        mailer.defer("old"), wall.advance(86_401), queue.replay(), mailer.defer(1)
+        assert count("", ".set-aside", ".waiting", ".dead-letter") == [0, 0, 1, 1]
+        queue.replay(), channel.queue_delete(queue.name), mailer.defer(2)
+        assert (mailer.sent, count(".waiting")) == ([1], [1])
+    assert queue.replay() == Replayed(done=1)
+
+
+@on_broker
+def test_looking_for_old_queues_logs_no_warning(mailer, caplog):
+    mailer.defer(1)
+    assert "NOT_FOUND" not in caplog.text
 
 
 @on_broker
@@ -216,8 +231,42 @@ def test_replay_goes_on_during_a_disk_alarm(broker, queue, mailer, make_mailer):
     assert other.sent in (["after"], ["blocked", "after"])
 
 
+@contextmanager
+def consumer_timeout(broker, milliseconds):
+    setting = "application:set_env(rabbit, consumer_timeout, {}), " + (
+        "application:set_env(rabbit, channel_tick_interval, {})."
+    )
+    broker.evaluate(setting.format(milliseconds, 100))
+    try:
+        yield
+    finally:
+        broker.evaluate(setting.format(1_800_000, 60_000))
+
+
+@pytest.mark.parametrize("kind", ["rabbitmq4"])
+def test_a_call_may_run_past_the_consumer_timeout(broker, address, make_queue, make_breaker):
+    first, second, breaker, during = make_queue(), make_queue(), make_breaker(), []
+
+    def outlast_an_ordinary_message():
+        with channel_to(address) as channel:
+            channel.queue_declare(first.name + ".plain", durable=True)
+            channel.basic_publish("", first.name + ".plain", b"held")
+            eventually(lambda: channel.basic_get(first.name + ".plain")[0])
+            eventually(lambda: not channel.is_open)
+        during.append(second.replay())
+
+    work = fallback(Defer(first, name="work"))(breaker(outlast_an_ordinary_message))
+    fallback(Defer(second, name="work"))(breaker(int))
+    breaker.force_open(), work(), breaker.reset()
+    with consumer_timeout(broker, 200):
+        assert (first.replay(), during) == (Replayed(done=1), [Replayed()])
+
+
 @on_broker
-def test_no_call_repeats_when_the_broker_ends_a_long_hold(broker, queue, mailer, make_breaker):
+def test_no_call_repeats_when_the_broker_ends_a_long_hold(
+    broker, queue, mailer, make_breaker, monkeypatch
+):
+    monkeypatch.delitem(amqp.QUORUM, "x-consumer-timeout")  # As in a queue of the first release.
     breaker, runs, closed = make_breaker("slow"), [], []
 
     @fallback(Defer(queue))
@@ -230,14 +279,8 @@ def test_no_call_repeats_when_the_broker_ends_a_long_hold(broker, queue, mailer,
 
     mailer.defer("held"), mailer.breaker.force_open()
     breaker.force_open(), slow(1), slow(2), slow(3), breaker.reset()
-    setting = "application:set_env(rabbit, consumer_timeout, {}), " + (
-        "application:set_env(rabbit, channel_tick_interval, {})."
-    )
-    broker.evaluate(setting.format(1000, 100))
-    try:
+    with consumer_timeout(broker, 1000):
         assert queue.replay(rate=None) == Replayed(done=3)
-    finally:
-        broker.evaluate(setting.format(1_800_000, 60_000))
     mailer.breaker.reset(), queue.replay(rate=None)
     assert (closed, runs, mailer.sent, queue.depth().waiting) == ([True], [1, 2, 3], ["held"], 0)
 

@@ -1,5 +1,6 @@
 """Talking to RabbitMQ through pika: every request has a timeout, and every write is confirmed."""
 
+import logging
 import queue
 import time
 from collections.abc import Callable
@@ -16,12 +17,14 @@ with needs_extra("rabbitmq"):
     from pika.exceptions import AMQPError, ChannelClosedByBroker
 
 ERRORS = (AMQPError, AMQPConnectorException, OSError)
-NOT_FOUND, PRECONDITION_FAILED = 404, 406
+NOT_FOUND = 404
 
+# The broker takes back a message that is held for 30 minutes, and its call would then run twice.
+# From RabbitMQ 3.12, a queue can set that time itself. This is 49 days, in milliseconds.
+LONG_HOLDS = {"x-consumer-timeout": 2**32 - 1}
 # A quorum queue confirms a message only once it is on disk. Its delivery limit is set out of
 # reach: RabbitMQ 4 has a limit of 20 unless told otherwise, and 3.10 takes -1 to mean "drop".
-QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 2**62}
-CLASSIC = {"x-queue-type": "classic"}
+QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 2**62, **LONG_HOLDS}
 
 
 class BlockedError(QueueError):
@@ -45,7 +48,6 @@ class Connection:
         self._channel: Channel | None = None
         self.spare_channels: list[Channel] = []
         """Channels are used again, since pika takes 50 ms to close one."""
-        self._classic: set[str] = set()
         self.is_blocked = False
 
     def open_channel(self) -> "Channel":
@@ -86,26 +88,20 @@ class Connection:
 
     def declare(self, name: str, arguments: dict[str, Any] = QUORUM) -> int:
         """Make sure that a durable queue exists, and count the messages that nobody holds."""
-        if name in self._classic and (count := self.count(name)) is not None:
-            return count
-        try:
-            return self.channel.declare(name, durable=True, arguments=arguments)
-        except ChannelClosedByBroker as error:
-            if error.reply_code != PRECONDITION_FAILED:
-                raise
-        # The first release made classic queues, and a queue's type cannot be changed.
-        count = self.channel.declare(name, durable=True, arguments=CLASSIC)
-        self._classic.add(name)
-        return count
+        return self.channel.declare(name, durable=True, arguments=arguments)
 
     def count(self, name: str) -> int | None:
-        """None if there is no such queue."""
+        """None if there is no such queue. That is no trouble, so pika's warning is left out."""
+        logger = logging.getLogger("pika.channel")
+        logger.addFilter(quiet := lambda record: f"no queue '{name}'" not in record.getMessage())
         try:
             return self.channel.declare(name, passive=True)
         except ChannelClosedByBroker as error:
             if error.reply_code != NOT_FOUND:
                 raise
             return None
+        finally:
+            logger.removeFilter(quiet)
 
     def close(self) -> None:
         if self._connection is not None:

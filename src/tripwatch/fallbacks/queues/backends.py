@@ -69,4 +69,4 @@ class RabbitMQQueue(Queue):
 
     def exists(self) -> bool:
         """Whether the broker has this queue. Any other use makes the queue if it is missing."""
-        return self._executor.run(lambda: self._broker.reader.count(self.name)) is not None
+        return self._executor.run(self._broker.exists)

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
 from tripwatch._fork import reset_after_fork
@@ -18,8 +19,10 @@ from tripwatch.fallbacks.coroutines import run_sync
 from tripwatch.fallbacks.queues.storage import Cursor, QueueError, Storage
 
 T = TypeVar("T")
-Jobs: TypeAlias = "queue.SimpleQueue[tuple[Future[Any], Callable[[], object]] | None]"
+Job: TypeAlias = tuple[Future[Any], Callable[[], object]]
+Jobs: TypeAlias = "queue.SimpleQueue[Job | None]"
 """None tells the thread to end."""
+TIMER_RESOLUTION = 1.0
 
 
 class Executor:
@@ -34,6 +37,8 @@ class Executor:
         self._lock = threading.RLock()
         self._jobs: Jobs | None = None
         self._thread: threading.Thread | None = None
+        self.timers: dict[Callable[[], object], float] = {}
+        """Jobs to run at a `monotonic` time. One that is removed first does not run."""
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -93,11 +98,19 @@ class Executor:
     def _serve(self, jobs: Jobs, previous: threading.Thread | None) -> None:
         if previous is not None:
             previous.join()  # It was stopped, but may still be using the storage.
-        while job := jobs.get():
+        while job := self._next_job(jobs):
             self._do(*job)
             del job  # It may hold the last reference to the queue, whose end stops this thread.
         with suppress(*self.storage.errors):
             self.storage.close()
+
+    def _next_job(self, jobs: Jobs) -> Job | None:
+        while True:
+            for work in [each for each, due in self.timers.copy().items() if due <= monotonic()]:
+                if self.timers.pop(work, None):
+                    return Future(), work
+            with suppress(queue.Empty):
+                return jobs.get(timeout=TIMER_RESOLUTION)
 
     def _do(self, future: Future[Any], work: Callable[[], object]) -> None:
         if future.set_running_or_notify_cancel():

@@ -26,6 +26,8 @@ class FailureHistory:
         """The end of the wait that the dependency last asked for, as with `Retry-After`."""
         self.failed_responses = 0
         """Live calls that returned a 503 or the like, which the breaker took for successes."""
+        self.slow_calls: set[str] = set()
+        """The ids of the calls that replay has stopped waiting for, and that are still running."""
         self._successes, self._was_closed = self._count_successes(), True
         self._checked_at = self._failing_since = now
         self._succeeded_after = -math.inf

@@ -7,14 +7,14 @@ passes over, and puts them back at its end. If its process dies, the broker does
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakSet
 
 from tripwatch._fork import reset_after_fork
 from tripwatch.fallbacks.names import SET_ASIDE
 from tripwatch.fallbacks.queues.amqp import (
-    CLASSIC,
     ERRORS,
+    LONG_HOLDS,
     QUORUM,
     BlockedError,
     Channel,
@@ -24,12 +24,12 @@ from tripwatch.fallbacks.queues.record import DeferredCall, decode, encode
 from tripwatch.fallbacks.queues.storage import QueueError
 
 LOOK_AHEAD = 1000
-# The broker closes a channel that holds a message past `consumer_timeout`, 30 minutes by default.
+# Calls that a cursor passes over are put back after this long, so that other processes see them.
 LONGEST_HOLD = 30.0
 # Each fetch adds to a quorum queue's log, so fruitless searches are held to this rate.
 IDLE_FETCHES_A_SECOND = 10
 # A note of an attempt needs to outlast only this process, so it is not written to disk.
-_ATTEMPTS = CLASSIC | {"x-message-ttl": 7 * 86_400_000}
+_ATTEMPTS = {"x-queue-type": "classic", "x-message-ttl": 7 * 86_400_000, **LONG_HOLDS}
 
 
 class Held(NamedTuple):
@@ -43,8 +43,13 @@ class RabbitMQStorage:
 
     def __init__(self, url: str, name: str, timeout: float) -> None:
         self._url, self._timeout = url, timeout
-        self.new, self.failed = name, f"{name}.failed"
-        self.set_aside, self.attempts = f"{name}.set-aside", f"{name}.attempts"
+        self.new, self.failed = f"{name}.waiting", f"{name}.failed"
+        self.set_aside, self.attempts = f"{name}.dead-letter", f"{name}.attempts"
+        # Release 0.1 made these classic queues. They are emptied first and never written to,
+        # because RabbitMQ 4 confirms a classic queue's message before it is on disk.
+        self.old_new, self.old_set_aside = name, f"{name}.set-aside"
+        self.missing: set[str] = set()
+        self._waiting = self.old_new, self.new, self.failed
         self.after_fork()
         reset_after_fork(self)
 
@@ -57,26 +62,39 @@ class RabbitMQStorage:
         self.empty_searches: dict[str, tuple[object, float]] = {}
         """For each queue, a search that found nothing, and when it is worth making again."""
 
+    def exists(self) -> bool:
+        return any(self.reader.count(name) is not None for name in (self.new, self.old_new))
+
+    def count_ready(self, name: str) -> int:
+        """How many messages nobody holds. A missing queue is made, unless it is an old one."""
+        if name not in (self.old_new, self.old_set_aside):
+            return self.reader.declare(name, _ATTEMPTS if name == self.attempts else QUORUM)
+        if name in self.missing or (count := self.reader.count(name)) is None:
+            self.missing.add(name)
+            return 0
+        return count
+
     def _held(self, name: str) -> list[Held]:
         return [message for cursor in self.cursors for message in cursor.held.get(name, ())]
 
     def _count(self, *names: str) -> int:
-        return sum(self.reader.declare(name) + len(self._held(name)) for name in names)
+        return sum(self.count_ready(name) + len(self._held(name)) for name in names)
 
     def put(self, call: DeferredCall, max_size: int) -> bool:
-        if self._count(self.new, self.failed, self.set_aside) >= max_size:
+        if self._count(*self._waiting, self.old_set_aside, self.set_aside) >= max_size:
             return False
         self.writer.channel.publish(self.new, encode(call))
         return True
 
     def measure(self) -> tuple[int, int, float | None]:
-        waiting, set_aside = self._count(self.new, self.failed), self._count(self.set_aside)
+        waiting = self._count(*self._waiting)
+        set_aside = self._count(self.old_set_aside, self.set_aside)
         cursor = self.cursor()
         try:
-            for name in (self.new, self.failed) if waiting else ():
+            for name in self._waiting if waiting else ():
                 if not self._held(name):
                     cursor.fetch(name)
-            times = [each.call.stored_at for each in self._held(self.new) + self._held(self.failed)]
+            times = [each.call.stored_at for name in self._waiting for each in self._held(name)]
         finally:
             cursor.close()
         return waiting, set_aside, min(filter(None, times), default=None)
@@ -101,32 +119,35 @@ class RabbitMQCursor:
         """The ids of calls that could not be moved. They are not selected again."""
         self._earlier_notes: list[int] = []
         self._own_notes: list[int] = []
-        self._has_begun = False
+        self._has_begun = self.is_detached = False
 
-    def _open(self, name: str, arguments: dict[str, Any] = QUORUM) -> Channel:
+    def _open(self, name: str) -> Channel:
         if self._channel is None:
             self._channel, self._opened = self._storage.reader.open_channel(), time.monotonic()
             self._storage.cursors.add(self)
         if name not in self.held:
-            self._storage.reader.declare(name, arguments)
+            self._storage.count_ready(name)
             self.held[name] = []
         return self._channel
 
     def fetch(self, name: str) -> Held | None:
-        if name in self._empty or (message := self._open(name).get(name)) is None:
+        channel = self._open(name)
+        if name in self._empty | self._storage.missing or (message := channel.get(name)) is None:
             self._empty.add(name)
             return None
         self.held[name].append(Held(decode(message.body), message.tag, message.redelivered))
         return self.held[name][-1]
 
     def next_new(self, skipping: Collection[str]) -> DeferredCall | None:
-        return self._search(self._storage.new, skipping, None, oldest=True)
+        old = self._search(self._storage.old_new, skipping, None, oldest=True)
+        return old or self._search(self._storage.new, skipping, None, oldest=True)
 
     def next_due(self, skipping: Collection[str], now: float, oldest: bool) -> DeferredCall | None:
         return self._search(self._storage.failed, skipping, now, oldest)
 
     def next_set_aside(self) -> DeferredCall | None:
-        return self._select(self._storage.set_aside, self.fetch(self._storage.set_aside))
+        old, name = self._storage.old_set_aside, self._storage.set_aside
+        return self._select(old, self.fetch(old)) or self._select(name, self.fetch(name))
 
     def _select(self, name: str, message: Held | None) -> DeferredCall | None:
         if message is None:
@@ -174,7 +195,7 @@ class RabbitMQCursor:
         search, again = self._storage.empty_searches.get(name, (None, 0.0))
         if time.monotonic() >= again:
             return False
-        count = self._storage.reader.declare(name) + len(self.held.get(name, ()))
+        count = self._storage.count_ready(name) + len(self.held.get(name, ()))
         return search == (set(skipping), min(count, LOOK_AHEAD))
 
     def begin(self) -> int:
@@ -183,7 +204,7 @@ class RabbitMQCursor:
         self._has_begun = True
         # Replay goes on without the note if it must: emptying the queue can end a disk alarm.
         with suppress(QueueError, *ERRORS):
-            channel = self._open(storage.attempts, _ATTEMPTS)
+            channel = self._open(storage.attempts)
             others: list[int] = []
             storage.writer.channel.publish(storage.attempts, call_id, persistent=False)
             while note := channel.get(storage.attempts):
@@ -199,11 +220,12 @@ class RabbitMQCursor:
                 channel.put_back(tag)
         return len(self._earlier_notes)
 
-    def detach(self) -> None:
-        self._ack(self._own_notes)
+    def detach(self, erase_attempt: bool) -> None:
+        if erase_attempt:
+            self._ack(self._own_notes)
         name, selected = self._selected
         others = [each for held in self.held.values() for each in held if each is not selected]
-        self.held = {name: [selected]}
+        self.held, self.is_detached = {name: [selected]}, True
         while others and self._channel and self._channel.is_open:
             self._channel.put_back(others.pop(0).tag)
 
@@ -240,14 +262,13 @@ class RabbitMQCursor:
         self._channel, self.held, self._empty = None, {}, set()
         if channel is None or not channel.is_open:
             return
-        reader = self._storage.reader
-        declare = reader.declare
+        count = self._storage.count_ready
         try:
-            expected = {name: declare(name) + len(each) for name, each in held.items() if each}
+            expected = {name: count(name) + len(each) for name, each in held.items() if each}
         finally:
             channel.put_back_all()
-            reader.spare_channels.append(channel)
+            self._storage.reader.spare_channels.append(channel)
         # A quorum queue counts the messages again only a moment later. Wait, to keep depth exact.
         deadline = time.monotonic() + 0.2
-        while time.monotonic() < deadline and any(declare(n) < c for n, c in expected.items()):
+        while time.monotonic() < deadline and any(count(n) < c for n, c in expected.items()):
             time.sleep(0.002)

@@ -6,9 +6,11 @@ A call leaves the queue only after it has run, so a crash repeats it and never l
 import logging
 import math
 from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from tripwatch.breaker.classify import find_rejection, recognise
@@ -27,12 +29,18 @@ from tripwatch.fallbacks.queues.history import (
 from tripwatch.fallbacks.queues.options import QueueSettings
 from tripwatch.fallbacks.queues.rate_limiter import RateLimiter
 from tripwatch.fallbacks.queues.record import DeferredCall, trace_links
+from tripwatch.fallbacks.queues.storage import Cursor
 from tripwatch.telemetry.emitter import Emitter
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
 # What became of a call. With SET_ASIDE, these are the values of REPLAY_OUTCOME.
 DONE, FAILED, POSTPONED, REJECTED = "done", "failed", "postponed", "rejected"
 _LEVELS = {SET_ASIDE: logging.WARNING, FAILED: logging.INFO, POSTPONED: logging.INFO}
+
+# After this many seconds a running call may be hung, so other calls no longer wait for it.
+SLOW_AFTER = 30.0
+# Each such call takes a thread or a task. With this many, its function's other calls do wait.
+MAX_SLOW_CALLS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,15 +84,21 @@ class Replayer:
         fields = {names.QUEUE_NAME: self.executor.name} | fields
         self.emitter(function).log(level, names.REPLAY_EVENT, fields)
 
-    async def replay(self, limit: int | None, limiter: RateLimiter) -> Replayed:
+    async def replay(
+        self, limit: int | None, limiter: RateLimiter, on_slow: Callable[[], object] = lambda: None
+    ) -> Replayed:
+        """`on_slow` is called on the executor's thread when a call has run for `SLOW_AFTER`."""
         self.check_runnable(limiter.on_loop)
-        return await _Replay(self, limiter).run(math.inf if limit is None else limit)
+        return await _Replay(self, limiter, on_slow).run(math.inf if limit is None else limit)
 
 
 class _Replay:
     """One replay, which ends when no call can run now."""
 
-    def __init__(self, replayer: Replayer, limiter: RateLimiter) -> None:
+    def __init__(
+        self, replayer: Replayer, limiter: RateLimiter, on_slow: Callable[[], object]
+    ) -> None:
+        self._on_slow = on_slow
         self._replayer, self._limiter, self._options = replayer, limiter, replayer.options
         self._histories = replayer.histories.copy()
         self._cursor = replayer.executor.storage.cursor()
@@ -124,6 +138,9 @@ class _Replay:
 
     def _select(self, failing: set[str]) -> DeferredCall | None:
         """Calls that failed before come first, as they are older, unless the failures go on."""
+        if self._cursor.is_detached:
+            self._cursor.close()
+            self._cursor = self._replayer.executor.storage.cursor()
         cursor, blocked, now = self._cursor, self._blocked, self._options.clock()
         call = cursor.next_due(blocked | failing, now, oldest=True) or cursor.next_new(blocked)
         if call is None and failing - blocked:
@@ -144,6 +161,7 @@ class _Replay:
         elif (
             history.function.is_open()
             or now < history.paused_until
+            or len(history.slow_calls) >= MAX_SLOW_CALLS
             or (is_failing and history.is_too_soon(call, now))
         ):
             self._blocked.add(call.function)
@@ -162,13 +180,19 @@ class _Replay:
 
     async def _replay(self, call: DeferredCall, history: FailureHistory) -> None:
         attempt, fields = ReplayAttempt(history.function, call), self._fields(call)
+        executor = self._replayer.executor
+        make_way = partial(self._make_way, self._cursor, call, history)
         with history.function.emitter().span(names.REPLAY_EVENT, fields, trace_links(call)):
             try:
+                executor.timers[make_way] = monotonic() + SLOW_AFTER
                 await attempt.run(self._limiter.on_loop)
             except BaseException:
                 if attempt.abandoned:
                     self._settle_later(attempt, WAITING, call)
                 raise
+            finally:
+                if not executor.timers.pop(make_way, None):
+                    executor.submit(partial(history.slow_calls.discard, call.id))
             if attempt.is_done:
                 self._replayer.finished.append(call.id)
                 if call.not_before:
@@ -182,6 +206,14 @@ class _Replay:
                 fields[ERROR_TYPE] = attempt.error_type
                 self._report(*await self._store_failure(call, history, attempt), fields)
             attempt.raise_if_signalled()
+
+    def _make_way(self, cursor: Cursor, call: DeferredCall, history: FailureHistory) -> None:
+        """The call runs on, and stays out of reach of the replays that now go on without it."""
+        cursor.detach(erase_attempt=False)
+        history.slow_calls.add(call.id)
+        reason = f"still running after {SLOW_AFTER:g} s; other calls no longer wait for it"
+        self._replayer.log(logging.WARNING, self._fields(call) | {REASON: reason}, call.function)
+        self._on_slow()
 
     async def _store_failure(
         self, call: DeferredCall, history: FailureHistory, attempt: ReplayAttempt
@@ -236,7 +268,7 @@ class _Replay:
                 elif cursor.move(state, call) and state == SET_ASIDE:
                     self._report(call, SET_ASIDE, self._fields(call))
 
-        executor.submit(cursor.detach)
+        executor.submit(partial(cursor.detach, erase_attempt=True))
         attempt.when_ended(lambda: executor.submit(settle))
 
     def _fields(self, call: DeferredCall) -> dict[str, Any]:

@@ -38,9 +38,10 @@ class SQLiteCursor:
         self._lock: sqlite3.Connection | None = None
         """The lock of the only replayer, or after `detach` the lock of one call."""
         self._call_locks = Path(f"{file.path}-running")
-        self._detached: list[int] = []
+        self._held_by_others: list[int] = []
         self._selected: tuple[int, str, bytes] = (0, "", b"")
         self._attempts, self._has_begun = 0, False
+        self.is_detached = False
         self._passed = 0
         """No call up to this position is wanted again by `next_new` or `next_set_aside`."""
 
@@ -64,8 +65,8 @@ class SQLiteCursor:
         return self._select(f"SELECT MIN(position) FROM ({window})", WAITING, *skipping, now)
 
     def _positions(self, skipping: Collection[str]) -> str:
-        marks, detached = ", ".join("?" * len(skipping)), ", ".join(map(str, self._detached))
-        wanted = f"function NOT IN ({marks}) AND position NOT IN ({detached})"
+        marks, held = ", ".join("?" * len(skipping)), ", ".join(map(str, self._held_by_others))
+        wanted = f"function NOT IN ({marks}) AND position NOT IN ({held})"
         return f"SELECT position FROM calls WHERE state = ? AND {wanted}"
 
     def _may_replay(self) -> bool:
@@ -77,15 +78,18 @@ class SQLiteCursor:
                     self._file.unlock(holder)
                     path.unlink()
                 else:
-                    self._detached.append(int(path.stem))
+                    self._held_by_others.append(int(path.stem))
         return self._lock is not None
 
-    def detach(self) -> None:
-        self._erase_attempt()
+    def detach(self, erase_attempt: bool) -> None:
+        if erase_attempt:
+            self._erase_attempt()
+        if self.is_detached:
+            return
         self._call_locks.mkdir(exist_ok=True)
         call_lock = self._file.try_lock(self._call_locks / f"{self._selected[0]}.lock")
         self._file.unlock(self._lock)
-        self._lock = call_lock
+        self._lock, self.is_detached = call_lock, True
 
     def _select(self, position: str, *values: object) -> DeferredCall | None:
         self._erase_attempt()

@@ -31,6 +31,8 @@ class Cursor(Protocol):
     cursor can select a waiting call while this one may be running it.
     """
 
+    is_detached: bool
+
     def next_new(self, skipping: Collection[str]) -> DeferredCall | None:
         """The oldest call that has never failed, of any function but those in `skipping`."""
 
@@ -42,11 +44,14 @@ class Cursor(Protocol):
     def begin(self) -> int:
         """Record an attempt, and return how many earlier ones ended with their process.
 
-        Any later use of this cursor erases the record of this attempt.
+        Any later use of this cursor, except `detach`, erases the record of this attempt.
         """
 
-    def detach(self) -> None:
-        """Keep only the selected call, however long, and let other cursors go on with the rest."""
+    def detach(self, erase_attempt: bool) -> None:
+        """Keep only the selected call, however long, and let other cursors go on with the rest.
+
+        The cursor selects no more calls. It may be detached more than once.
+        """
 
     def remove(self) -> None: ...
 

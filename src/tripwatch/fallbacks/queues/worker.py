@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from typing import Self
 
 from tripwatch.fallbacks.coroutines import run_sync
@@ -20,26 +22,55 @@ CANNOT_REPLAY = "the worker cannot replay, and will keep trying; `queue.replay()
 class Worker:
     """Replays a queue in the background. `queue.worker()` makes one.
 
-    It runs on a thread under `with` or after `start`, and as a task under `async with`.
+    It runs on a thread under `with` or after `start`, and as a task under `async with`. A call
+    that runs for over 30 seconds keeps that thread or task, and a new one replays the others.
     """
 
     def __init__(self, replayer: Replayer, rate: float | None, interval: float) -> None:
         self._replayer, self._rate, self._interval = replayer, rate, interval
         self._limiter = RateLimiter(rate, on_loop=False)
-        self._running: threading.Thread | asyncio.Task[None] | None = None
+        self._lock = threading.RLock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._threads: list[threading.Thread] = []
+        self._tasks: list[asyncio.Task[None]] = []
 
-    def _prepare(self, on_loop: bool) -> RateLimiter:
-        if self._running is not None:
+    def _start(self, loop: asyncio.AbstractEventLoop | None) -> Self:
+        if self._threads or self._tasks:
             raise RuntimeError("this worker is running already; stop it first")
-        self._replayer.check_runnable(on_loop)
-        self._limiter = RateLimiter(self._rate, on_loop=on_loop)
-        return self._limiter
+        self._replayer.check_runnable(on_loop=loop is not None)
+        self._loop = loop
+        self._spawn()
+        return self
+
+    def _spawn(self) -> None:
+        limiter = RateLimiter(self._rate, on_loop=self._loop is not None)
+        work = self._work(limiter)
+        if self._loop is None:
+            name = f"tripwatch-replay-{self._replayer.executor.name}"
+            thread = threading.Thread(target=run_sync, args=(work,), name=name, daemon=True)
+            thread.start()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        else:
+            # The context is empty, since replays are no part of the request that starts them.
+            task = self._loop.create_task(work, context=Context())
+            self._tasks = [*(each for each in self._tasks if not each.done()), task]
+        self._limiter = limiter
+
+    def _replace(self, limiter: RateLimiter) -> None:
+        """The thread or task that has this limiter ends after its call, and another takes over."""
+        with self._lock:
+            if not limiter.stopped:
+                self._spawn()
+                limiter.stop()
 
     async def _work(self, limiter: RateLimiter) -> None:
         replayer, has_warned = self._replayer, False
+        on_slow: Callable[[], object] = partial(self._replace, limiter)
+        if self._loop is not None:
+            on_slow = partial(self._loop.call_soon_threadsafe, on_slow)
         while not limiter.stopped:
             try:
-                replayed = await replayer.replay(BATCH, limiter)
+                replayed = await replayer.replay(BATCH, limiter, on_slow)
                 has_warned = False
                 if replayed.done + replayed.failed + replayed.set_aside >= BATCH:
                     continue
@@ -52,18 +83,16 @@ class Worker:
 
     def start(self) -> Self:
         """Start replaying on a thread. In a program that forks, call this after the fork."""
-        work = self._work(self._prepare(on_loop=False))
-        name = f"tripwatch-replay-{self._replayer.executor.name}"
-        self._running = threading.Thread(target=run_sync, args=(work,), name=name, daemon=True)
-        self._running.start()
-        return self
+        with self._lock:
+            return self._start(None)
 
     def stop(self) -> None:
-        """Stop replaying, and wait for the call in progress."""
-        self._limiter.stop()
-        if isinstance(self._running, threading.Thread):
-            self._running.join()
-            self._running = None
+        """Stop replaying, and wait for the calls in progress."""
+        with self._lock:
+            self._limiter.stop()
+        for thread in self._threads:
+            thread.join()
+        self._threads = []
 
     def __enter__(self) -> Self:
         return self.start()
@@ -72,13 +101,9 @@ class Worker:
         self.stop()
 
     async def __aenter__(self) -> Self:
-        # The context is empty, since replayed calls are no part of the request that is starting it.
-        work = self._work(self._prepare(on_loop=True))
-        self._running = asyncio.create_task(work, context=Context())
-        return self
+        return self._start(asyncio.get_running_loop())
 
     async def __aexit__(self, *exception: object) -> None:
         self._limiter.stop()
-        task, self._running = self._running, None
-        if isinstance(task, asyncio.Task):
-            await task
+        tasks, self._tasks = self._tasks, []
+        await asyncio.gather(*tasks)
