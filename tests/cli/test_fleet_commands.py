@@ -166,6 +166,7 @@ def test_a_watch_follows_changes_outlasts_redis_and_ends_at_ctrl_c(fleet, run):
     code = (
         "import signal, sys, tripwatch.cli;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "tripwatch.cli.status.INTERVAL = 0.05;"
         "sys.exit(tripwatch.cli.main())"
     )
     command = [sys.executable, "-c", code, "status", "--watch", "--json"]

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -47,7 +48,9 @@ class Server:
 
                 broker = self._variables["APP_BROKER"] = stack.enter_context(RedisServer()).url
                 self._celery = stack.enter_context(Celery(broker=broker, set_as_current=False))
-            self._client = stack.enter_context(httpx.Client(trust_env=False, timeout=30))
+            self._client = stack.enter_context(
+                httpx.Client(trust_env=False, verify=False, timeout=30)
+            )
             self.process = subprocess.Popen(
                 [sys.executable, "-m", *self._command],
                 cwd=Path(__file__).parent,
@@ -78,6 +81,7 @@ class Server:
 
         def find():
             assert self.process.poll() is None, self.log
+            time.sleep(0.05)  # Constant scrapes would take the CPU from the workers that start.
             with suppress(httpx.TransportError):
                 scrape = Scrape(self.port)
                 up = scrape.by("pid", "tripwatch_worker_up")

@@ -93,7 +93,8 @@ def test_a_watch_on_a_small_terminal_keeps_the_reason_in_view(start):
     worker = start("enable_control('shop'); many = [make(f'b{n}') for n in range(50)]")
     worker.do("long = [make('a/long/name/' * 9 + str(n)) for n in range(9)]")
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "tripwatch", "status", "--watch"]
+    quick = "from tripwatch.cli import main, status; status.INTERVAL = 0.05; main()"
+    command = [sys.executable, "-c", quick, "status", "--watch"]
     variables = environment(TERM="xterm", COLUMNS="80", LINES="24")
     with subprocess.Popen(command, stdout=theirs, env=variables) as watch, open(ours) as screen:
         os.close(theirs)
@@ -208,8 +209,9 @@ def test_a_workers_helper_is_left_out_until_it_makes_a_call(start, run):
 
 def test_a_master_is_left_out_through_redis_too(start, run, redis_server):
     master = start(f"""
-        from tripwatch.fleet import RedisStore
+        from tripwatch.fleet import RedisStore, thread
 
+        thread.HEARTBEAT = 0.1
         enable_control("shop")
         prices = make(store=RedisStore({redis_server.url!r}, "default"))
     """)

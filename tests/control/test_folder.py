@@ -125,6 +125,7 @@ def test_a_long_path_works_and_a_cleared_folder_is_made_again(start, run, tmp_pa
 def test_workers_that_drop_root_after_the_fork_are_still_shown(start, public_folder):
     port = free_port()
     master = start(
+        "from tripwatch.export import prometheus; prometheus.CHILD_DELAY = 0\n"
         f"setup_telemetry('shop', prometheus_port={port}); prices = make()",
         TRIPWATCH_RUN_DIR="",
         TMPDIR=str(public_folder),

@@ -5,7 +5,6 @@ import os
 import re
 import socket
 import subprocess
-import textwrap
 from contextlib import closing
 
 import pytest
@@ -103,34 +102,29 @@ def test_children_that_end_at_once_cut_no_scrape_short(start, shop, port):
     assert {Scrape(port).total("calls_total") for _ in range(20)} == {5}
 
 
-def test_a_stopped_worker_is_named_even_if_it_opened_the_port(start, shop, port):
-    first, second = start(f"{shop}; call(prices, 5)"), start(shop)
+def test_workers_that_are_stopped_or_hang_in_a_collection_are_named_and_their_values_stand(
+    start, shop, port
+):
+    opener, hung, other = (start(f"{shop}; call(prices, {calls})") for calls in (5, 10, 0))
     Scrape(port)
-    first.stop()
-    second.do("call(prices, 2)")
-    scrape = Scrape(port)
-    assert scrape.by("pid", "tripwatch_worker_up") == {str(first.pid): 0, str(second.pid): 1}
-    assert scrape.total("calls_total") == 7
-
-
-def test_a_worker_whose_collection_hangs_is_named_and_its_last_values_stand(start, shop, port):
-    hung, other = start(f"{shop}; call(prices, 5)"), start(shop)
-    Scrape(port)
+    opener.stop()
     hung.do("""
         from opentelemetry import metrics
 
         metrics.get_meter("app").create_observable_gauge("slow", [lambda _: time.sleep(99)])
     """)
+    other.do("call(prices, 2)")
     scrape = Scrape(port)
-    assert scrape.by("pid", "tripwatch_worker_up") == {str(hung.pid): 0, str(other.pid): 1}
-    assert scrape.total("calls_total") == 5
+    up = {str(opener.pid): 0, str(hung.pid): 0, str(other.pid): 1}
+    assert scrape.by("pid", "tripwatch_worker_up") == up
+    assert scrape.total("calls_total") == 17
 
 
 COLLECTS_SLOWLY = """
     import prometheus_client
 
     def work():
-        ends = time.monotonic() + 2.5
+        ends = time.monotonic() + 2
         while time.monotonic() < ends:
             pass
         return 1
@@ -139,15 +133,16 @@ COLLECTS_SLOWLY = """
 """
 
 
-@pytest.mark.parametrize("first", ["", "import gevent.monkey; gevent.monkey.patch_all()"])
-def test_a_scrape_waits_for_a_collection_that_is_slow_but_at_work(start, shop, port, first):
-    worker = start(f"{first}\n{shop}\n{textwrap.dedent(COLLECTS_SLOWLY)}")
-    # Under gevent the worker runs its greenlets only while it sleeps, and not in `readline`.
-    print(json.dumps("time.sleep(99)"), file=worker.process.stdin, flush=True)
-    other = start(shop)
+def test_a_scrape_waits_for_a_collection_that_is_slow_but_at_work(start, shop, port):
+    patched = f"import gevent.monkey; gevent.monkey.patch_all(); {shop}"
+    workers = [start(shop), start(shop), start(patched)]
+    for worker in workers[1:]:
+        worker.do(COLLECTS_SLOWLY)
+        # Under gevent the worker runs its greenlets only while it sleeps, and not in `readline`.
+        print(json.dumps("time.sleep(99)"), file=worker.process.stdin, flush=True)
     scrape = Scrape(port)
-    assert scrape.by("pid", "tripwatch_worker_up") == {str(worker.pid): 1, str(other.pid): 1}
-    assert scrape.total("slow") == 1
+    assert scrape.by("pid", "tripwatch_worker_up") == {str(each.pid): 1 for each in workers}
+    assert scrape.total("slow") == 2
 
 
 def test_a_save_that_blocks_asks_for_no_more_time_however_busy_its_process_is(
@@ -155,7 +150,9 @@ def test_a_save_that_blocks_asks_for_no_more_time_however_busy_its_process_is(
 ):
     worker = start(f"""
         import prometheus_client, threading
+        from tripwatch.export import prometheus, saver
 
+        prometheus.HUNG_AFTER = saver.HUNG_AFTER = 0.6
         {shop}
         prometheus_client.Gauge("hung", "Hung").set_function(lambda: time.sleep(99))
     """)

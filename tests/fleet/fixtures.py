@@ -10,7 +10,7 @@ from tests.redis_server import RedisServer
 from tests.support import eventually
 from tripwatch import CircuitBreaker, ConsecutiveFailures
 from tripwatch.control.overrides import Override
-from tripwatch.fleet import RedisStore
+from tripwatch.fleet import RedisStore, thread
 from tripwatch.fleet.service import FleetService
 from tripwatch.testing import FakeClock
 
@@ -45,15 +45,13 @@ class Fleet:
 
     def settle(self):
         """Wait until Redis has heard all that has happened, and the members all that it said."""
-        for _ in range(2):
+        for _ in range(4):  # In each of two rounds, the first exchange may have begun before now.
             threads = [store._thread for store in self.stores.values() if store.connected]
-            for _ in range(2):  # The first exchange may have begun before now.
-                beats = [thread._last_heartbeat for thread in threads]
-                for thread in threads:
-                    thread._wants_heartbeat = True
-                    thread._inbox.put(None)
-                for thread, beat in zip(threads, beats, strict=True):
-                    eventually(lambda thread=thread, beat=beat: thread._last_heartbeat > beat)
+            beats = {each: each._last_heartbeat for each in threads}
+            for each in threads:
+                each._wants_heartbeat = True
+                each._inbox.put(None)
+            eventually(lambda beats=beats: all(t._last_heartbeat > at for t, at in beats.items()))
 
     def order(self, action, duration=600, reason="", name="api"):
         self.service.override(name, Override.new(action, duration, reason, "ops@desk"))
@@ -89,6 +87,9 @@ def redis_server():
 
 
 @pytest.fixture
-def fleet(redis_server):
+def fleet(redis_server, monkeypatch):
+    # test_processes.py and test_release.py keep the real intervals.
+    for name, seconds in {"HEARTBEAT": 0.2, "HEARTBEAT_GAP": 0.002, "VOTE_DELAY": 1.0}.items():
+        monkeypatch.setattr(thread, name, seconds)
     with ExitStack() as stack:
         yield Fleet(redis_server, stack)

@@ -22,15 +22,16 @@ def store_logs(signals):
 
 
 @pytest.fixture
-def quick_beats(monkeypatch):
+def quick_beats(fleet, monkeypatch):
     monkeypatch.setattr(thread, "HEARTBEAT", 0.1)
     monkeypatch.setattr(thread, "VOTE_DELAY", 0.3)
 
 
 @pytest.mark.parametrize(("mishap", "cure"), [("kill", "restart"), ("pause", "resume")])
 def test_without_redis_a_circuit_trips_locally_says_so_once_and_rejoins(
-    fleet, signals, quick_beats, mishap, cure
+    fleet, signals, quick_beats, monkeypatch, mishap, cure
 ):
+    monkeypatch.setattr("tripwatch.fleet.client.TIMEOUT", 0.7)
     store = fleet.store()
     breaker, _ = fleet.join(store=store), fleet.join(store=store, name="another")
     getattr(fleet.redis, mishap)()

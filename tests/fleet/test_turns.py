@@ -77,7 +77,8 @@ def test_an_unused_turn_is_offered_to_more_and_more_processes(fleet):
     all_become(line, "closed")
 
 
-def test_a_probe_in_flight_puts_off_the_next_turn(fleet):
+def test_a_probe_in_flight_puts_off_the_next_turn(fleet, monkeypatch):
+    monkeypatch.setattr(link, "RENEW_EVERY", 0.05)
     prober, *_ = outage(fleet, "ab")
     fleet.advance(1000)
     permit = prober.admit()
