@@ -43,7 +43,7 @@ protos:
 	$(PYTHON) -m venv build/protoc
 	build/protoc/bin/pip install --quiet grpcio-tools==1.66.2
 	build/protoc/bin/python -m grpc_tools.protoc -I protos --python_out=src --pyi_out=src \
-		--grpc_python_out=src protos/tripwatch/demo/inventory.proto
+		protos/tripwatch/demo/inventory.proto
 
 grafana/node_modules: grafana/package.json
 	npm install --prefix grafana

@@ -112,11 +112,11 @@ class Call(TracedCall):
     def enter(self) -> Scope | None:
         """Make this the current call. Pass the result, unless it is None, to `leave`."""
         is_probe = type(self.phase) is HalfOpen
-        if (self.context is None and not is_probe) or (collecting and is_finalising()):
+        if (self.span is None and not is_probe) or (collecting and is_finalising()):
             return None
         probes = running_probes.get()
         mark = running_probes.set((*probes, self) if is_probe else probes)
-        return mark, None if self.context is None else attach(self.context)
+        return mark, None if self.span is None or self.context is None else attach(self.context)
 
     def leave(self, scope: Scope, resumable: bool = False) -> None:
         if collecting and is_finalising():

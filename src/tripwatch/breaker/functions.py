@@ -88,7 +88,7 @@ def run(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, A
     if watched:
         watched.call = call
     # This is `with call:` written out, which saves a fifth of the cost of the commonest call.
-    scope = None if call.context is None and call.state is CLOSED else call.enter()
+    scope = None if call.span is None and call.state is CLOSED else call.enter()
     try:
         try:
             if timeout is not None:

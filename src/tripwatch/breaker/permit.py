@@ -54,7 +54,7 @@ class Permit:
     def active(self) -> AbstractContextManager[None]:
         """A `with` block in which the call's span is current. Send the request inside it."""
         call = self._call
-        if call.context is None and call.state is not HALF_OPEN:  # It has no span and is no probe.
+        if call.span is None and call.state is not HALF_OPEN:  # It has no span and is no probe.
             return _NOTHING_TO_ACTIVATE  # type: ignore[no-any-return]
         return _Active(call)
 

@@ -58,12 +58,12 @@ class Logs:
         self._global_logger = structlog.get_logger(SCOPE)
         # The lowest level that the logger took when it was last bound, and structlog's wrapper
         # class at that time.
-        self._lowest, self._wrapper = 0, None
+        self.lowest, self.wrapper = 0, None
 
     def logger_for(self, level: int) -> Any:
         """The logger to write to, or None if it would drop a record of this level."""
         # Most records are dropped, and this finds out for much less than binding costs.
-        if level < self._lowest and self._wrapper is get_config()["wrapper_class"]:
+        if level < self.lowest and self.wrapper is get_config()["wrapper_class"]:
             return None
         given = self.logger
         # Until it is configured, structlog prints everything to stdout.
@@ -73,7 +73,7 @@ class Logs:
             return given if given.isEnabledFor(level) else None
         wrapper = get_config()["wrapper_class"]
         logger = (self._global_logger if given is None else given).bind()
-        self._lowest, self._wrapper = _LEVEL_OF_WRAPPER.get(type(logger), 0), wrapper
+        self.lowest, self.wrapper = _LEVEL_OF_WRAPPER.get(type(logger), 0), wrapper
         try:
             # The class is asked, since a generic bound logger answers to any name by logging.
             return logger if type(logger).is_enabled_for(logger, level) else None

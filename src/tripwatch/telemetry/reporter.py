@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from opentelemetry.context import Context, get_current
 from opentelemetry.trace import Span, SpanKind, set_span_in_context
+from structlog import get_config
 
 from tripwatch.core import checks
 from tripwatch.core.phases import CallRecord
@@ -28,7 +29,8 @@ from tripwatch.telemetry.fields import function_name
 Subject: TypeAlias = Callable[..., object] | Fields | None
 """What is being called: a function, or attributes that describe a request."""
 
-_ROUTINE = frozenset({IGNORED, REJECTED})
+_SPAN_PREFIX = f"{names.CALL_EVENT} "
+_ROUTINE = frozenset({SUCCESS, IGNORED, REJECTED})
 _TEXT: dict[str, str] = {member: member.value for member in (*State, *Outcome)}
 _INTERNAL = SpanKind.INTERNAL
 _ERRORS = frozenset({FAILURE, TIMEOUT, REJECTED})
@@ -46,7 +48,7 @@ class TracedCall(CallRecord):
     """What was learned about the call after it was asked for."""
     span: Span | None
     context: Context | None
-    """The context in which `span` is current."""
+    """The context in which `span` is current, or else the unsampled parent."""
 
     def add_attributes(self, attributes: Fields) -> None:
         self.attributes = {**self.attributes, **attributes} if self.attributes else attributes
@@ -55,69 +57,79 @@ class TracedCall(CallRecord):
 class CallReporter:
     """Each method first finds out, as cheaply as it can, whether anyone is listening."""
 
-    __slots__ = ("_config", "_emitter", "traces")
+    __slots__ = ("_config", "_emitter", "_logs", "_meters", "traces")
 
     def __init__(self, emitter: Emitter, config: Telemetry) -> None:
         self._emitter, self._config, self.traces = emitter, config, emitter.traces
+        self._logs, self._meters = emitter.logs, emitter.meters if config.durations else None
 
     def started(self, call: TracedCall, trip: StateChangeSpan | None = None) -> None:
         """Start the call's span. A rejection's span links to the `trip` behind it."""
-        emitter = self._emitter
         try:
-            tracer = self.traces.tracer or self.traces.find()
-            if tracer is None or is_unsampled(context := get_current()):
+            if (tracer := self.traces.tracer or self.traces.find()) is None:
+                return
+            call.context = context = get_current()
+            if is_unsampled(context):
                 return
             links = link_to(trip.span_context()) if trip else None
             fields = _opening(call)
-            fields.update(emitter.labels.fields)
-            name = f"{names.CALL_EVENT} {fields[names.NAME]}"
+            fields |= self._emitter.labels.fields
+            name = _SPAN_PREFIX + fields[names.NAME]
             call.span = span = tracer.start_span(name, context, _INTERNAL, fields, links)
             call.context = set_span_in_context(span, context)
         except Exception as fault:
-            emitter.fault("tracing", fault)
+            self._emitter.fault("tracing", fault)
 
     def rejected(self, call: TracedCall, error: Any, trip: StateChangeSpan | None) -> None:
-        emitter = self._emitter
         try:
-            if not self.traces.may_exist() and emitter.logs.logger_for(DEBUG) is None:
+            if not self.traces.may_exist() and self._logs.logger_for(DEBUG) is None:
                 return
         except Exception as fault:
-            emitter.fault("logging", fault)
+            self._emitter.fault("logging", fault)
         call.add_attributes({names.REASON: error.reason})
         self.started(call, trip)
-        self.ended(call, REJECTED, 0.0, type(error).__name__)
+        self.ended(call, REJECTED, None, type(error).__name__)
 
     def ended(
         self,
         call: TracedCall,
         outcome: Outcome,
-        duration: float,
+        duration: float | None,
         error_type: str | None = None,
         error: BaseException | None = None,
     ) -> None:
-        emitter = self._emitter
-        if outcome is not REJECTED and self._config.durations:
+        """A rejection has no `duration`."""
+        if duration is not None and self._meters is not None:
             try:
-                for histogram in emitter.meters.histograms:
-                    labels = emitter.labels.cache.get(histogram) if outcome is SUCCESS else None
-                    labels = labels or histogram.choose(emitter.labels, outcome, error_type)
+                who = self._emitter.labels
+                for histogram in self._meters.histograms:
+                    labels = who.cache.get(histogram) if outcome is SUCCESS else None
+                    if labels is None:
+                        labels = histogram.choose(who, outcome, error_type)
                     histogram.record(duration, labels, call.context)
             except Exception as fault:
-                emitter.fault("the duration histogram", fault)
+                self._emitter.fault("the duration histogram", fault)
         if call.span is not None:
             ending = self._ending(call, outcome, error_type, error)
-            emitter.end_span(call.span, ending, is_error=outcome in _ERRORS)
+            self._emitter.end_span(call.span, ending, outcome in _ERRORS)
+        logs = self._logs
+        # This is the first test of `logger_for`, whose call would add a fortieth to a good call.
+        if (
+            outcome is SUCCESS
+            and logs.lowest > DEBUG
+            and logs.wrapper is get_config()["wrapper_class"]
+        ):
+            return
         # A failed probe is told by the record of its round, of which few are above DEBUG.
-        is_routine = outcome is SUCCESS or outcome in _ROUTINE or call.state is HALF_OPEN
-        level = DEBUG if is_routine else INFO
+        level = DEBUG if outcome in _ROUTINE or call.state is HALF_OPEN else INFO
         try:
-            if emitter.logs.logger_for(level) is not None:
+            if self._logs.logger_for(level) is not None:
                 fields = _opening(call) | self._ending(call, outcome, error_type, error)
-                if outcome is not REJECTED:
+                if duration is not None:
                     fields[names.DURATION] = duration
-                emitter.log(level, names.CALL_EVENT, fields, call.span)
+                self._emitter.log(level, names.CALL_EVENT, fields, call.span)
         except Exception as fault:
-            emitter.fault("logging", fault)
+            self._emitter.fault("logging", fault)
 
     def _ending(
         self,

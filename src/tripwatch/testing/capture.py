@@ -139,7 +139,7 @@ def capture_telemetry() -> Iterator[CapturedTelemetry]:
     try:
         with (
             patch.multiple(GLOBAL_TRACES, tracer=tracer, _is_known=True),
-            patch.multiple(GLOBAL_LOGS, logger=captured.telemetry.logger, _lowest=0, _wrapper=None),
+            patch.multiple(GLOBAL_LOGS, logger=captured.telemetry.logger, lowest=0, wrapper=None),
         ):
             yield captured
     finally:
