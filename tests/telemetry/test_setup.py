@@ -167,28 +167,20 @@ def test_they_arrive_over_grpc_too():
 def test_no_grpc_export_is_under_way_at_a_fork_and_one_that_was_cancelled_is_sent_again(tmp_path):
     exporting, forked = tmp_path / "exporting", tmp_path / "forked"
     program = f"""
-        import grpc, time
+        import time
 
-        channels, make = [], grpc.insecure_channel
-        grpc.insecure_channel = lambda *a, **k: channels.append(make(*a, **k)) or channels[-1]
         {SET_UP.strip()}
         breaker.call(str)
         threading.Thread(target=trace.get_tracer_provider().force_flush).start()
         while not os.path.exists({str(exporting)!r}):
             time.sleep(0.01)
-        before = channels.copy()
         join = start(10)
         open({str(forked)!r}, "w").close()
         join()
-        for channel in before:
-            try:
-                channel.unary_unary("/a/b")(b"")
-            except ValueError as error:
-                print(error)
     """
     with grpc_collector(lambda: exporting.touch() or eventually(forked.exists)) as (posts, given):
         result = run(FORKS["multiprocessing"], program, **given)
-    assert result.stdout.count("closed channel") == 3
+    assert result.stderr.count("StatusCode.CANCELLED") == 1
     assert sorted(len(each.spans) for each in decode(posts).values()) == [1, 16]
 
 

@@ -67,7 +67,7 @@ class _ExporterPerProcess:
 
 
 class _GrpcExporter(_ExporterPerProcess):
-    """Has no channel open at a fork, where one can hang or crash the child."""
+    """Has no export under way at a fork, since gRPC can then hang in the child."""
 
     def __init__(self, exporter_type: type) -> None:
         super().__init__(exporter_type)
@@ -92,19 +92,21 @@ class _GrpcExporter(_ExporterPerProcess):
                 if exporter in self._by_pid.values():
                     raise
             finally:
-                del exporter
                 self._exporting.release()
 
     def _pause(self) -> None:
         self._forking.acquire()
-        self._wait_for_export()
-        if exporter := self._by_pid.pop(os.getpid(), None):
-            exporter.shutdown()
+        if not self._wait_for_export():
+            # The new channel opens first. Closing the last one would begin gRPC's shutdown in
+            # the background, and a fork in the middle of that hangs.
+            slow, self._by_pid[os.getpid()] = self._current(), self._exporter_type()
+            slow.shutdown()
             self._wait_for_export()
 
-    def _wait_for_export(self) -> None:
-        if self._exporting.acquire(timeout=FORK_DELAY):
+    def _wait_for_export(self) -> bool:
+        if has_ended := self._exporting.acquire(timeout=FORK_DELAY):
             self._exporting.release()
+        return has_ended
 
     def _resume(self) -> None:
         self._forking.release()
