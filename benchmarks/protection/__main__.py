@@ -1,9 +1,18 @@
 import argparse
 import logging
 
-from benchmarks.protection import cold_restart, half_working, limits, live, outages, overload, plot
+from benchmarks.protection import (
+    cold_restart,
+    half_working,
+    limits,
+    live,
+    outages,
+    overload,
+    plot,
+    workloads,
+)
 
-PARTS = ("outages", "half_working", "overload", "limits", "cold_restart", "live")
+PARTS = ("outages", "half_working", "overload", "workloads", "limits", "cold_restart", "live")
 
 # None of these rates, latencies or seeds was used in tuning the defaults.
 parser = argparse.ArgumentParser(description="How well the defaults protect, beside the peers'.")
@@ -31,6 +40,7 @@ reports = {
     "outages": lambda: outages.report(seed, rates, latencies[0]),
     "half_working": lambda: half_working.report(seed, rates, latencies),
     "overload": lambda: overload.report(seed, rates, latencies),
+    "workloads": lambda: workloads.report(seed),
     "limits": lambda: limits.report(seed),
     "cold_restart": lambda: cold_restart.report(seed),
     "live": lambda: live.report(seed),

@@ -48,10 +48,10 @@ def slows_down(rate, latency, simulation, rng):
     _drive(simulation, requests(spells, rate, rng))
 
 
-def batch(errors, fails_after, workers, latency, simulation, rng):
+def batch(errors, fails_after, workers, latency, simulation, rng, items=None):
     """Items behind a semaphore, from a cold start. A rejection frees its worker at once."""
     spell = Spell(0, errors, latency=latency, fails_after=fails_after)
-    for _ in range(_batch_size(workers)):
+    for _ in range(items or _batch_size(workers)):
         if simulation.in_flight >= workers:
             simulation.finish_next()
         simulation.attempt(simulation.clock.now + 2e-5, *fate(spell, rng))

@@ -211,6 +211,16 @@ def test_spells_of_quick_and_of_slow_calls_surprise_it_only_once(warm):
     assert len(warm.trips) == 1
 
 
+def test_pollers_whose_queue_runs_empty_are_taken_for_a_hang_once_until_their_first_answer(warm):
+    for _ in range(3):
+        for _ in range(3):
+            warm.run(5, 10, takes=20)
+            warm.wait(15)
+            assert warm.breaker.state == "closed"
+        warm.run(1000, 0.5)
+    assert len(warm.trips) == 1
+
+
 @pytest.mark.parametrize("options", [{}, {"slow_after": 2}, {"slow_after": 2, "open_for": 1}])
 @pytest.mark.parametrize("length", [20, 47, 200, 3600])
 def test_calls_that_never_return_lock_nothing_out_and_few_probes_pile_up(options, length):
@@ -278,6 +288,23 @@ def test_an_overloaded_dependency_is_throttled_until_it_recovers(warm):
     snapshot = warm.breaker.snapshot()
     assert (snapshot.admitted_share, snapshot.reason, snapshot.since) == (1, None, None)
     assert not warm.changes
+
+
+@pytest.mark.parametrize("every", [1, 60])
+@pytest.mark.parametrize(("size", "limit"), [(100, 3), (600, 200)])
+def test_bursts_over_a_limit_get_all_that_can_be_served(size, limit, every):
+    traffic = Traffic(telemetry=None)
+    for _ in range(8):
+        served = 0
+        for _ in range(size):
+            if served < limit:
+                served += bool(traffic.call(0.1))
+            else:
+                traffic.call(0.002, succeeds=False)
+            traffic.wait(0.04 / size)
+        assert served == limit
+        traffic.wait(every)
+    assert traffic.trips
 
 
 def test_a_throttled_circuit_opens_if_successes_stop(warm):

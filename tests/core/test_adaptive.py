@@ -11,8 +11,8 @@ from tripwatch.core.majority import CommonestError
 class Calls:
     """Feeds the rule's counter, numbering calls as a closed phase does."""
 
-    def __init__(self, recovery=None):
-        self.now, self.newest = 100.0, 0
+    def __init__(self, recovery=None, served=100):
+        self.now, self.newest = 100.0, 0 if recovery else served
         self.counter = Adaptive().start(self.now, pytest.fail)
         if recovery:
             self.counter.recovery = recovery
@@ -66,8 +66,15 @@ def test_recent_errors_raise_the_limit(before, limit):
     assert calls.play("F") == share_failed(limit, limit)
 
 
+@pytest.mark.parametrize(("served", "failures"), [(0, 25), (19, 25), (20, 9)])
+def test_among_the_first_calls_a_count_with_a_success_in_it_needs_a_score_of_24(served, failures):
+    verdict = Calls(served=served).play("FFS" + "F" * (failures - 2))
+    assert verdict == share_failed(failures, failures + 1)
+    assert Calls(served=served).play("F" * 8) == share_failed(8, 8)
+
+
 def test_the_limit_is_never_above_64():
-    calls = Calls()
+    calls = Calls(served=0)
     calls.counter.noise = 100
     assert calls.play("F" * 64) == share_failed(64, 64)
 
@@ -285,7 +292,7 @@ def test_a_failure_just_before_an_ignored_call_counts_once():
 )
 def test_among_other_calls_an_alarm_must_last_a_moment(age, others, opens):
     calls = _after("F" * 7)
-    verdict = calls.counter.failed(100 + age, Failure(8, 8, 0, False, others))
+    verdict = calls.counter.failed(100 + age, Failure(108, 108, 0, False, others))
     assert bool(verdict) == opens
 
 

@@ -29,6 +29,7 @@ def default(**options):
 
 def throttled(**options):
     rig = default(**options)
+    rig.machine.phase.admitted = 100
     for step in "FFSFFSFFSFFFFF":
         rig.last = rig.start()
         (rig.fail if step == "F" else rig.succeed)(rig.last)
@@ -255,6 +256,70 @@ def test_a_silence_that_ended_well_is_normal_unless_its_call_is_stale():
             rig.machine.close(rig.now, "reset"), rig.start()
         rig.wait(5).succeed(call)
         assert rig.machine.latency.hang_time(rig.now) == hang_time
+
+
+@pytest.mark.parametrize(("begins_after", "hang_time"), [(1.75, 40), (2, 2)])
+def test_a_call_that_waits_long_just_after_a_hang_is_a_long_poll_for_good(begins_after, hang_time):
+    rig = hung().wait(1)
+    assert rig.state == "open"
+    rig.succeed(rig.calls[0])
+    poll, shorter = rig.wait(begins_after).start(), rig.start()
+    rig.wait(20).succeed(poll)
+    shorter.waiting_since += 5
+    rig.succeed(shorter)
+    assert rig.machine.latency.hang_time(rig.now + 10**6) == hang_time
+
+
+def test_a_long_wait_after_any_other_outage_is_forgotten():
+    rig = default(probes=1).recovered()
+    call = rig.start()
+    rig.wait(20).succeed(call)
+    assert rig.machine.latency.hang_time(rig.now + 601) == 2
+
+
+# Bursts
+
+
+def after_burst(served_after=0.125, **options):
+    """The circuit opened at 1000 and its wait ends at 1000.25."""
+    rig = default(**options)
+    call = rig.start()
+    rig.trip().machine.phase.until = 1000.25
+    rig.wait(served_after).succeed(call)
+    rig.now = 1000.25
+    return rig
+
+
+def test_a_burst_that_was_partly_served_needs_no_probes_once_it_has_ended():
+    rig = after_burst()
+    assert rig.wait(0.375).state == "half_open"
+    call = rig.wait(0.125).start()
+    assert (rig.state, rig.event.reason) == (
+        "closed",
+        "a burst has ended, and part of it was served",
+    )
+    assert rig.changes[-1][1::2] == (call, rig.now)
+    assert rig.machine.phase.counter.recovery.probes_did_well
+    rig = after_burst()
+    call = rig.wait(60).start()
+    assert call.phase.state == "closed" and rig.changes[-1].cause is call
+
+
+@pytest.mark.parametrize(
+    "options", [{"served_after": 0}, {"open_for": 0.25}, {"trip": ConsecutiveFailures(2)}]
+)
+def test_without_a_later_success_or_with_settings_it_is_probed(options):
+    assert after_burst(**options).wait(60).state == "half_open"
+
+
+def test_a_probe_here_or_a_failed_one_elsewhere_shows_that_it_was_no_burst():
+    rig = after_burst()
+    rig.start()
+    assert rig.wait(60).state == "half_open"
+    for rounds, state in ((0, "closed"), (1, "half_open")):
+        rig = after_burst()
+        rig.machine.adopt_failed_rounds(rounds)
+        assert rig.wait(60).state == state
 
 
 # The default wait and probes

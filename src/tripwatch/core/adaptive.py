@@ -18,6 +18,9 @@ LIMIT = 8
 NOISE_PER_FAILURE = 2
 NOISE_KEPT_PER_CALL = 0.98
 MOST_NOISE = 56
+# Over a breaker's first calls the error rate is unknown, so a count with successes in it may be
+# chance. One that begins this early must reach this score.
+COLD_CALLS, COLD_LIMIT = 20, 24
 # After an alarm, failures get this many times their usual duration to arrive.
 FAILURE_WAIT_FACTOR = 4
 # Busy workers can fail many calls in one instant, which is still one event.
@@ -55,6 +58,7 @@ class AdaptiveCounter(RuleCounter):
         "failure_duration",
         "failures",
         "first_failure",
+        "is_cold",
         "limit",
         "newest_failure",
         "noise",
@@ -78,6 +82,7 @@ class AdaptiveCounter(RuleCounter):
         self.limit = LIMIT + min(int(self.noise), MOST_NOISE)
         self.score, self.failures, self.successes_since_alarm = 0, failures, 0
         self.alarm_at: float | None = None
+        self.is_cold = self.newest_failure <= COLD_CALLS
 
     def ignores_successes(self) -> bool:
         return self.alarm_at is None and self.successes_since_failure >= self.score
@@ -105,7 +110,8 @@ class AdaptiveCounter(RuleCounter):
             self.alarm_at = max(self.alarm_at, now - failure.took)
         self._count(now, failure.number)
         if self.alarm_at is not None:
-            is_at_limit = self.score >= self.limit
+            may_be_chance = self.is_cold and self.recovery is None and self.score < self.failures
+            is_at_limit = self.score >= max(self.limit, COLD_LIMIT * may_be_chance)
             return self._verdict(now, now - self.alarm_at, failure) if is_at_limit else None
         if 2 * self.score >= self.limit:
             self.alarm_at, self.score = now, math.ceil(self.limit / 2)

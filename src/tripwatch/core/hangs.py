@@ -16,6 +16,8 @@ from tripwatch.core.phases import NOT_WAITING, CallRecord, Silence
 WAITING_CALLS = 12
 NEW_CALLS = 3
 NEW_CALLS_APART = 0.1
+# A call that begins this soon after a hang has ended, and waits long too, is a long poll.
+SOON_AFTER = 2.0
 
 
 def note_failure(silence: Silence, call: CallRecord, now: float, hang_time: float) -> None:

@@ -18,6 +18,7 @@ class LatencyAverage:
     __slots__ = (
         "average",
         "last_success",
+        "long_poll",
         "longest_silence",
         "longest_silence_at",
         "samples",
@@ -31,6 +32,8 @@ class LatencyAverage:
         self.unanswered = 0
         """How many calls a closed circuit has admitted since the last success."""
         self.longest_silence = self.longest_silence_at = 0.0
+        self.long_poll = 0.0
+        """The longest wait of healthy calls that looked like a hang. It is never forgotten."""
 
     def succeeded(self, now: float, took: float) -> None:
         """`took` is negative for a call that was not waiting, such as a stream at its end."""
@@ -55,7 +58,7 @@ class LatencyAverage:
         least = (
             SHORTEST_SILENCE if self.samples >= SAMPLES_FOR_SILENCE else SILENCE_WHILE_UNMEASURED
         )
-        return max(least, 4 * self.average, 2 * self._longest_silence(now))
+        return max(least, 4 * self.average, 2 * max(self._longest_silence(now), self.long_poll))
 
     @property
     def usual(self) -> float:

@@ -4,6 +4,7 @@
     open      -> half-open  the wait has passed, seen at the next use: there are no timers
     half-open -> closed     `probes` probes pass
     half-open -> open       one probe fails or is overdue
+    half-open -> closed     the trip came from one burst, which was partly served and has ended
     either    -> closed     a call that was thought to hang succeeds
     any       -> any        an operator or the fleet says so
 
@@ -101,6 +102,7 @@ class Machine:
             if now >= (due := phase.until + phase.standby):
                 half_open = HalfOpen(phase.outage, last_call=due, idle_for=now - due)
                 self._move(half_open, now, "the wait has passed", cause)
+                self.advance(now, cause)
         elif type(phase) is Closed:
             if phase.ramp and phase.ramp.is_over(now):
                 phase.ramp = None
@@ -110,6 +112,8 @@ class Machine:
             if now >= phase.next_hang_check:
                 self._check_for_hang(phase, now, cause)
         elif type(phase) is HalfOpen:
+            if probing.was_burst(phase, self.policy, self.latency.last_success, now):
+                self._recover(phase, now, cause, "a burst has ended, and part of it was served")
             for stream in list(phase.probing_streams):
                 if now - stream.started >= phase.outage.min_stream_time:
                     self._pass_probe(phase, stream, now)
@@ -240,10 +244,15 @@ class Machine:
     def _answered(self, call: CallRecord, now: float, waited: float) -> None:
         self._free_slot(call)
         phase = self.phase
-        if type(phase) is Closed:
-            if call.phase is phase and waited > LONG_WAIT:
+        if type(call.phase) is not Closed:
+            return
+        if waited > LONG_WAIT:
+            if call.phase is phase:
                 self.latency.ended_silence(now, waited)
-        elif call.phase is not None and call.phase is phase.outage.unanswered:
+            # After a real hang, new calls are quick again.
+            if call.phase.after_hang and call.started - call.phase.since < hangs.SOON_AFTER:
+                self.latency.long_poll = max(self.latency.long_poll, waited)
+        if not isinstance(phase, Closed) and call.phase is phase.outage.unanswered:
             self.close(now, "a late answer came", call, with_ramp_up=True)
 
     def _pass_probe(self, phase: HalfOpen, call: CallRecord, now: float) -> None:
@@ -253,17 +262,21 @@ class Machine:
         if phase is self.phase and phase.passed >= self.policy.probes_to_pass:
             self._recover(phase, now, call)
 
-    def _recover(self, phase: HalfOpen, now: float, cause: CallRecord | None) -> None:
+    def _recover(
+        self, phase: HalfOpen, now: float, cause: CallRecord | None, reason: str = ""
+    ) -> None:
         closed, outage = self._fresh(now, with_ramp_up=True), phase.outage
         if isinstance(closed.counter, AdaptiveCounter):
             closed.counter.recovery = Recovery(
                 at=now,
                 failed_for=outage.failed_until - outage.since,
                 rejected=outage.rejected,
-                probes_did_well=outage.passed > outage.failed,
+                probes_did_well=outage.passed > outage.failed or not outage.failed,
                 success_duration=self.latency.average,
             )
-        self._move(closed, now, f"{phase.passed} probe{'s' * (phase.passed > 1)} passed", cause)
+        self._move(
+            closed, now, reason or f"{phase.passed} probe{'s' * (phase.passed > 1)} passed", cause
+        )
 
     # Calls that count as neither
 
@@ -329,6 +342,7 @@ class Machine:
                 self._start_throttling(phase, now, verdict, outage, call)
             else:
                 outage.min_stream_time = self._min_stream_time(call, now)
+                outage.may_be_burst = isinstance(phase.counter, AdaptiveCounter)
                 self._trip(phase, now, outage, call, pushback)
 
     def _judge(
@@ -448,6 +462,8 @@ class Machine:
 
     def adopt_failed_rounds(self, rounds: int) -> None:
         """The wait grows with the fleet's failed rounds, whichever process probed."""
+        if rounds > self.failed_rounds and not isinstance(self.phase, Closed):
+            self.phase.outage.may_be_burst = False
         self.failed_rounds = rounds
 
     def reconfigure(self, now: float, policy: Policy) -> None:
@@ -490,7 +506,9 @@ class Machine:
 
     def _fresh(self, now: float, with_ramp_up: bool) -> Closed:
         ramp = Ramp(now, self.policy.ramp_up) if with_ramp_up and self.policy.ramp_up else None
-        return Closed(self.policy.trip.start(now, self.on_fault), now, with_ramp_up, ramp)
+        after_hang = bool((outage := outage_of(self.phase)) and outage.unanswered)
+        counter = self.policy.trip.start(now, self.on_fault)
+        return Closed(counter, now, with_ramp_up, ramp, after_hang)
 
     def _move(
         self, new: Phase, now: float, reason: str, cause: Cause = None, **details: Any

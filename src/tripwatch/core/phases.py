@@ -71,6 +71,8 @@ class Outage:
     """How long a stream must last to pass a probe, if streams broke after their first item."""
     unanswered: "Closed | None" = None
     """The phase that ended in silence. A success from it shows that the trip was mistaken."""
+    may_be_burst: bool = False
+    """Whether the default rule tripped for failures, which one burst over a limit can cause."""
 
     def reject(self) -> str:
         """Count a rejection, and give its reason."""
@@ -119,6 +121,7 @@ class Closed:
     since: float
     after_outage: bool = False
     ramp: Ramp | None = None
+    after_hang: bool = False
     admitted: int = 0
     throttling: Throttling | None = None
     silence: Silence | None = None

@@ -7,6 +7,7 @@ from tripwatch.core.policy import Policy
 LONGEST_EXTRA_WAIT = 60.0
 PACED_RELAPSE_WITHIN = 3.0
 IDLE_AFTER_WAIT = 1.0
+IDLE_AFTER_BURST = 0.5
 SHORTEST_STREAM_TRIAL = 2.0
 # Under the default wait, probes may keep one caller in this many busy.
 CALLERS_PER_PROBE = 3
@@ -48,6 +49,18 @@ def _interval_for_callers(policy: Policy, outage: Outage) -> float:
     """How far apart probes must begin, to leave most callers free."""
     probing = min(policy.probes or 1, outage.callers)
     return outage.probe_took * CALLERS_PER_PROBE * probing / outage.callers
+
+
+def was_burst(phase: HalfOpen, policy: Policy, last_success: float, now: float) -> bool:
+    """Whether the trip came from one burst of calls, which was over a limit and has ended.
+
+    Calls under way at the trip went on to succeed, and after the wait no call came. Probing would
+    reject most of the next burst, of which the dependency can again serve a part.
+    """
+    outage = phase.outage
+    if not (outage.may_be_burst and policy.probes_take_turns) or outage.other_calls:
+        return False
+    return last_success > outage.since and now - phase.last_call >= IDLE_AFTER_BURST
 
 
 def min_stream_time(policy: Policy, broke_after: float) -> float:

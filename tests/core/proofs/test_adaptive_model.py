@@ -16,17 +16,20 @@ from tripwatch.testing import FakeClock
 
 def recount(results):
     """What the rule does after the last of these, which is a failure: open, throttle or None."""
-    count, limit = [], None
+    count, limit, first = [], None, 0
     for index, failed in enumerate(results):
         if not count:
             if not failed:
                 continue
             ages = (index - 1 - earlier for earlier in range(index) if results[earlier])
             limit = 8 + min(int(sum(2 * 0.98**age for age in ages)), 56)
+            first = index + 1
         count.append(failed)
         if 2 * sum(count) == len(count):
             count = []
     failures, successes = sum(count), len(count) - sum(count)
+    if successes and first <= 20:
+        limit = max(limit, 24)
     if failures - successes < limit:
         return None
     return "open" if failures >= 5 * successes else "throttle"

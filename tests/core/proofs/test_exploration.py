@@ -54,7 +54,7 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
             "pass",
             "ignored call moves|answered call holds",
         ),
-        ("_answered", "call.phase is not None and", "False and", "a late answer withdraws"),
+        ("_answered", "call.phase is phase.outage.unanswered", "False", "a late answer withdraws"),
         ("_answered", "call.phase is phase.outage.unanswered", "True", "a stale result moves"),
         ("_move", "self._end_throttling(now, reason, cause)", "pass", "throttling ends before"),
         (
