@@ -1,6 +1,9 @@
+import shutil
+import tempfile
 import uuid
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -11,13 +14,28 @@ from tripwatch.testing import FakeClock
 
 
 @pytest.fixture(scope="session")
-def brokers(tmp_path_factory):
+def storage_folder():
+    """In memory if there is room, since waiting for the disk would take most of the time.
+
+    A killed process loses the same writes there as on a disk: those that it has not yet made.
+    """
+    memory = Path("/dev/shm")
+    has_room = memory.is_dir() and shutil.disk_usage(memory).free > 2**31
+    with tempfile.TemporaryDirectory(dir=memory if has_room else None) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def tmp_path(storage_folder):
+    return Path(tempfile.mkdtemp(dir=storage_folder))
+
+
+@pytest.fixture(scope="session")
+def brokers(storage_folder):
     """Starts each version of RabbitMQ when a test first needs it."""
     with ExitStack() as running:
         yield cache(
-            lambda kind: running.enter_context(
-                RabbitMQ(tmp_path_factory.mktemp(kind), version=int(kind[-1]))
-            )
+            lambda kind: running.enter_context(RabbitMQ(storage_folder / kind, int(kind[-1])))
         )
 
 
