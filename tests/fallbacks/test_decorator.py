@@ -7,8 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
+from unittest.mock import Mock
 
 import pytest
+import requests
 
 from tests.support import boom, fail
 from tripwatch import CircuitOpenError, fallback
@@ -236,6 +238,25 @@ def test_a_part_that_has_no_equal_copy_does_not_make_the_whole_default_shared(tr
     as_dict()["items"].append(1), as_page().items.append(1)
     assert (as_dict()["items"], as_page().items) == ([], [])
     assert as_dict()["x"] is x and as_page().x is x
+
+
+class Cart:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def test_each_caller_gets_its_own_plain_object_that_holds_data(tripped):
+    cart = fallback(Default(Cart(items=[])))(tripped(boom))
+    cart().items.append("ada's")
+    assert cart().items == []
+
+
+@pytest.mark.parametrize(
+    "shared",
+    [Cart(name="MISSING"), Cart(items=[], lock=threading.Lock()), requests.Session(), Mock()],
+)
+def test_a_named_sentinel_or_a_client_is_not_copied(tripped, shared):
+    assert fallback(Default(shared))(tripped(boom))() is shared
 
 
 class Row:

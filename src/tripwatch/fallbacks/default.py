@@ -1,5 +1,6 @@
 """Answering with a fixed value."""
 
+from copy import deepcopy
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -11,8 +12,8 @@ from tripwatch.fallbacks.handler import Handler, T_co
 class Default(Handler[T_co]):
     """A fallback handler that answers with `value`.
 
-    Each caller gets its own copy of the lists, dicts, dataclasses and other data in it. A part
-    that is equal only to itself, such as a sentinel or a client, is the same for all callers.
+    Each caller gets its own copy of the lists, dicts and dataclasses in it, and of objects that
+    hold them. A sentinel, or a client that can be closed, is the same for all callers.
     """
 
     def __init__(self, value: T_co) -> None:
@@ -25,10 +26,19 @@ class Default(Handler[T_co]):
 
 def _is_shared(part: Any) -> bool:
     kind: Any = type(part)
-    if kind.__eq__ is object.__eq__ and not is_dataclass(part):
-        return True
     try:
-        part.__reduce_ex__(5)
+        if kind.__eq__ is not object.__eq__ or is_dataclass(part):
+            part.__reduce_ex__(5)
+        elif _holds_data(part):
+            deepcopy(part)  # It is copied whole or not at all, since it may hold a lock.
+        else:
+            return True
     except Exception:  # It cannot be copied.
         return True
     return False
+
+
+def _holds_data(part: object) -> bool:
+    if hasattr(part, "close") or hasattr(part, "aclose"):
+        return False
+    return any(isinstance(value, list | dict | set) for value in vars(part).values())
