@@ -8,8 +8,8 @@ from tripwatch.breaker.errors import recast
 from tripwatch.breaker.group import Breakers, check_breakers
 from tripwatch.breaker.grpc_statuses import grpc_retry_after, is_grpc_client_fault, is_grpc_failure
 from tripwatch.breaker.statuses import is_http_failure, retry_after
-from tripwatch.core.checks import function as check_function
 from tripwatch.core.checks import known_options, printable
+from tripwatch.core.checks import sync_function as check_function
 from tripwatch.telemetry.config import Fields
 
 __all__ = [

@@ -75,7 +75,7 @@ def test_among_the_first_calls_a_count_with_a_success_in_it_needs_a_score_of_24(
 
 def test_the_limit_is_never_above_64():
     calls = Calls(served=0)
-    calls.counter.noise = 100
+    calls.counter.error_percent = 100
     assert calls.play("F" * 64) == share_failed(64, 64)
 
 

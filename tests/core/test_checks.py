@@ -30,23 +30,25 @@ def test_a_duration_is_seconds_or_a_timedelta_up_to_ten_years():
 
 
 def test_a_count_is_a_whole_number_from_one():
-    assert checks.count("x", 1) == 1
-    assert refusal(ValueError, checks.count, "x", 0) == "x=0 is too small; give 1 or more"
+    assert checks.positive_int("x", 1) == 1
+    assert refusal(ValueError, checks.positive_int, "x", 0) == "x=0 is too small; give 1 or more"
     for bad in (True, 1.0):
-        assert refusal(TypeError, checks.count, "x", bad).startswith(f"x={bad} is not a whole")
+        assert refusal(TypeError, checks.positive_int, "x", bad).startswith(
+            f"x={bad} is not a whole"
+        )
 
 
 def test_a_share_is_a_ratio_and_zero_only_where_allowed():
-    assert (checks.share("x", 1), checks.share("x", 0, zero=True)) == (1, 0)
+    assert (checks.ratio("x", 1), checks.ratio("x", 0, zero=True)) == (1, 0)
     for bad in (0, -1, 101, math.nan):
-        assert refusal(ValueError, checks.share, "x", bad) == f"x={bad} is out of range; {RATIO}"
-    assert refusal(ValueError, checks.share, "x", -1, zero=True).endswith("a ratio from 0 to 1")
-    assert refusal(TypeError, checks.share, "x", "1") == f"x='1' is not a number; {RATIO}"
+        assert refusal(ValueError, checks.ratio, "x", bad) == f"x={bad} is out of range; {RATIO}"
+    assert refusal(ValueError, checks.ratio, "x", -1, zero=True).endswith("a ratio from 0 to 1")
+    assert refusal(TypeError, checks.ratio, "x", "1") == f"x='1' is not a number; {RATIO}"
 
 
 @pytest.mark.parametrize(("percent", "ratio"), [(1.5, 0.015), (50, 0.5), (100, 1)])
 def test_a_percentage_is_answered_with_its_ratio(percent, ratio):
-    message = refusal(ValueError, checks.share, "x", percent)
+    message = refusal(ValueError, checks.ratio, "x", percent)
     assert message.endswith(f"{RATIO}, such as {ratio} for {percent}%")
 
 
@@ -56,9 +58,9 @@ def test_a_flag_is_a_bool():
 
 
 def test_a_function_is_callable_and_needs_no_await():
-    checks.function("x", len)
-    assert refusal(TypeError, checks.function, "x", 1).startswith("x=1 cannot be called")
-    assert "never be awaited" in refusal(TypeError, checks.function, "x", asyncio.sleep)
+    checks.sync_function("x", len)
+    assert refusal(TypeError, checks.sync_function, "x", 1).startswith("x=1 cannot be called")
+    assert "never be awaited" in refusal(TypeError, checks.sync_function, "x", asyncio.sleep)
 
 
 def test_a_name_is_one_printable_line_of_at_most_200_characters():
@@ -83,13 +85,13 @@ def test_outside_text_is_cut_short_and_escaped():
 @pytest.mark.parametrize("huge", [10**5000, -(10**5000)], ids=["positive", "negative"])
 def test_a_huge_integer_is_refused_by_name(huge):
     with pytest.raises(ValueError, match="n is out of range"):
-        checks.count("n", huge)
+        checks.positive_int("n", huge)
     with pytest.raises(ValueError, match="factor is too large"):
         checks.number("factor", huge, "1 or more")
 
 
 def test_the_largest_integers_that_fit_are_taken():
-    assert checks.count("n", sys.maxsize) == sys.maxsize
+    assert checks.positive_int("n", sys.maxsize) == sys.maxsize
     assert checks.number("n", int(sys.float_info.max), "") == sys.float_info.max
 
 

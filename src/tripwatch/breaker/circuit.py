@@ -239,7 +239,7 @@ def _check_fixed_options(telemetry: object, store: object, clock: Callable[[], f
     if store is not None and not isinstance(store, Store):
         # Only the type is shown, since a URL given by mistake may hold a password.
         raise TypeError(f"store is a {type(store).__name__}; give a tripwatch.fleet.RedisStore")
-    checks.function("clock", clock)
+    checks.sync_function("clock", clock)
     checks.number("clock()", clock(), "a clock that returns seconds, as time.monotonic does")
 
 

@@ -126,7 +126,7 @@ def as_test(option: str, value: ErrorFilter) -> ErrorTest:
                 f"{option}={value!r} selects no errors; give an exception class, a tuple of them "
                 "or a predicate"
             )
-        checks.function(option, value)
+        checks.sync_function(option, value)
         return value
     kinds = (value,) if isinstance(value, type) else tuple(value)
     for kind in kinds:

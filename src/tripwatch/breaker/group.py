@@ -83,7 +83,7 @@ class BreakerGroup(Picklable):
 
     def __init__(self, name: str, max_size: int = DEFAULT_SIZE, **options: Unpack[Options]) -> None:
         self.name = check_group_name(name)
-        self.max_size = checks.count("max_size", max_size)
+        self.max_size = checks.positive_int("max_size", max_size)
         check_options(options)  # Bad options are refused now, and not at the first call.
         self._options: dict[str, Any] = dict(options)
         self._patterns = Patterns()

@@ -47,17 +47,19 @@ class Changeable(TypedDict, total=False):
 
     trip: Annotated[TripRule, _trip]
     open_for: Annotated[Backoff | Duration | None, _optional(_open_for)]
-    probes: Annotated[int | None, _optional(checks.count)]
+    probes: Annotated[int | None, _optional(checks.positive_int)]
     probe_timeout: Annotated[Duration, partial(checks.seconds, endless=True)]
     failure_on: Annotated[ErrorFilter, as_test]
     ignore: Annotated[ErrorFilter, as_test]
-    failure_if: Annotated[Callable[[Any], object] | None, _optional(checks.function)]
+    failure_if: Annotated[Callable[[Any], object] | None, _optional(checks.sync_function)]
     slow_after: Annotated[Duration | None, _optional(checks.seconds)]
     timeout: Annotated[Duration | None, _optional(checks.seconds)]
-    max_concurrent: Annotated[int | None, _optional(checks.count)]
+    max_concurrent: Annotated[int | None, _optional(checks.positive_int)]
     ramp_up: Annotated[Duration | None, _optional(checks.seconds)]
     shadow: Annotated[bool, checks.flag]
-    on_state_change: Annotated[Callable[[StateChange], object] | None, _optional(checks.function)]
+    on_state_change: Annotated[
+        Callable[[StateChange], object] | None, _optional(checks.sync_function)
+    ]
 
 
 CHECKS: dict[str, Check] = {

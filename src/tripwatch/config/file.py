@@ -80,7 +80,7 @@ def read(
             options = plan.defaults | _read_table(table)
             check_options(options)
             plan.groups[check_group_name(name)] = GroupTable(
-                options, checks.count("max_size", size), {}
+                options, checks.positive_int("max_size", size), {}
             )
     for name, table in breakers.items():
         with _located(path, heading(name)):

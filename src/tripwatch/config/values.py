@@ -106,7 +106,7 @@ def _read_rule(table: object) -> TripRule:
         if other.default is other.empty and other.name not in table:
             raise ValueError(f'{kind} needs {other.name}; add one such as {other.name} = "10s"')
     # Checked here, so that the error names the key and not the argument.
-    (checks.share if first.name == "ratio" else checks.count)(kind, table[kind])
+    (checks.ratio if first.name == "ratio" else checks.positive_int)(kind, table[kind])
     arguments = {key: read_value(key, value) for key, value in table.items() if key != kind}
     rule: TripRule = make(table[kind], **arguments)
     return rule

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from tripwatch.core.counters import Evidence, Failure, Overload, RuleCounter, share_failed
 
 LIMIT = 8
-NOISE_PER_FAILURE = 2
-NOISE_KEPT_PER_CALL = 0.98
-MOST_NOISE = 56
+PERCENT_PER_FAILURE = 2
+DECAY_PER_CALL = 0.98
+MAX_EXTRA_LIMIT = 56
 # Over a breaker's first calls the error rate is unknown, so a count with successes in it may be
 # chance. One that begins this early must reach this score.
 COLD_CALLS, COLD_LIMIT = 20, 24
@@ -29,7 +29,7 @@ SHORTEST_ALARM = 0.025
 FAILURES_PER_SUCCESS = 5
 # A second trip within these times of closing suggests a quota. A sooner one does so only under
 # heavy traffic.
-RELAPSE_AFTER, RELAPSE_WITHIN = 0.05, 3.0
+RETRIP_AFTER, RETRIP_WITHIN = 0.05, 3.0
 BRIEF_OUTAGE = 1.0
 
 
@@ -43,8 +43,8 @@ class Recovery(NamedTuple):
     success_duration: float
 
     def is_recent(self, now: float, failure_duration: float) -> bool:
-        within = RELAPSE_WITHIN + self.success_duration + FAILURE_WAIT_FACTOR * failure_duration
-        return (0 if self.rejected >= LIMIT else RELAPSE_AFTER) < now - self.at <= within
+        within = RETRIP_WITHIN + self.success_duration + FAILURE_WAIT_FACTOR * failure_duration
+        return (0 if self.rejected >= LIMIT else RETRIP_AFTER) < now - self.at <= within
 
     @property
     def was_brief(self) -> bool:
@@ -55,13 +55,13 @@ class AdaptiveCounter(RuleCounter):
     __slots__ = (
         "alarm_at",
         "counted_from",
+        "error_percent",
         "failure_duration",
         "failures",
         "first_failure",
         "is_cold",
         "limit",
         "newest_failure",
-        "noise",
         "recovery",
         "score",
         "successes_since_alarm",
@@ -70,7 +70,7 @@ class AdaptiveCounter(RuleCounter):
 
     def __init__(self) -> None:
         self.recovery: Recovery | None = None
-        self.noise = 0.0
+        self.error_percent = 0.0
         """About what percentage of recent calls failed. It raises the next count's limit."""
         self.failure_duration = 0.0
         # These three are the numbers of calls.
@@ -79,7 +79,7 @@ class AdaptiveCounter(RuleCounter):
         self._start_count()
 
     def _start_count(self, failures: int = 0) -> None:
-        self.limit = LIMIT + min(int(self.noise), MOST_NOISE)
+        self.limit = LIMIT + min(int(self.error_percent), MAX_EXTRA_LIMIT)
         self.score, self.failures, self.successes_since_alarm = 0, failures, 0
         self.alarm_at: float | None = None
         self.is_cold = self.newest_failure <= COLD_CALLS
@@ -122,7 +122,7 @@ class AdaptiveCounter(RuleCounter):
         if number > self.newest_failure:
             others = number - self.newest_failure - 1
             self.score -= others
-            self.noise *= NOISE_KEPT_PER_CALL**others
+            self.error_percent *= DECAY_PER_CALL**others
             self.newest_failure = number
         elif self.alarm_at is None and self.successes_since_failure >= self.score:
             self.score = 0  # Rare failures that end out of order must not add up.
@@ -134,7 +134,7 @@ class AdaptiveCounter(RuleCounter):
         elif self.score <= 0 and self.successes_since_failure and self._has_waited(now):
             self._start_count()
         self.score, self.failures = self.score + 1, self.failures + 1
-        self.noise = self.noise * NOISE_KEPT_PER_CALL + NOISE_PER_FAILURE
+        self.error_percent = self.error_percent * DECAY_PER_CALL + PERCENT_PER_FAILURE
         self.first_failure, self.successes_since_failure = min(self.first_failure, number), 0
 
     def _has_waited(self, now: float) -> bool:

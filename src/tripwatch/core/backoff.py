@@ -60,7 +60,7 @@ class Backoff:
             raise ValueError(f"limit={limit!r} is below initial={initial!r}; raise the limit")
         if not 1 <= checks.number("factor", factor, "1 or more") < math.inf:
             raise ValueError(f"factor={factor!r} is out of range; give 1 or more, such as 2")
-        jitter = checks.share("jitter", jitter, zero=True)
+        jitter = checks.ratio("jitter", jitter, zero=True)
         if stretch_to is not None:
             stretch_to = checks.seconds("stretch_to", stretch_to)
         vars(self).update(

@@ -32,7 +32,7 @@ def seconds(option: str, value: object, *, endless: bool = False) -> float:
     return float(length)
 
 
-def count(option: str, value: object) -> int:
+def positive_int(option: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{option}={value!r} is not a whole number; give one of 1 or more")
     if abs(value) > sys.maxsize:
@@ -42,12 +42,12 @@ def count(option: str, value: object) -> int:
     return value
 
 
-def share(option: str, value: object, *, zero: bool = False) -> float:
+def ratio(option: str, value: object, *, zero: bool = False) -> float:
     wanted = f"a ratio {'from 0' if zero else 'above 0 and up'} to 1"
-    ratio = number(option, value, wanted)
-    if 0 < ratio <= 1 or (zero and ratio == 0):
-        return float(ratio)
-    hint = f", such as {ratio / 100:g} for {ratio:g}%" if 1 < ratio <= 100 else ""
+    given = number(option, value, wanted)
+    if 0 < given <= 1 or (zero and given == 0):
+        return float(given)
+    hint = f", such as {given / 100:g} for {given:g}%" if 1 < given <= 100 else ""
     raise ValueError(f"{option}={value!r} is out of range; give {wanted}{hint}")
 
 
@@ -57,7 +57,7 @@ def flag(option: str, value: object) -> bool:
     return value
 
 
-def function(option: str, value: object) -> Callable[..., Any]:
+def sync_function(option: str, value: object) -> Callable[..., Any]:
     """Return `value` if it is a plain function, or raise a `TypeError` that names `option`."""
     if not callable(value):
         raise TypeError(f"{option}={value!r} cannot be called; give a function")

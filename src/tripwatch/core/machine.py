@@ -149,7 +149,7 @@ class Machine:
             return None
         since = max(self.latency.last_success, phase.since)
         if phase.silence is None or phase.silence.since != since:
-            phase.silence = Silence(since, int(phase.counter.noise), [])
+            phase.silence = Silence(since, int(phase.counter.error_percent), [])
         return phase.silence
 
     def _hang_time(self, now: float) -> float:
@@ -373,8 +373,8 @@ class Machine:
         self._move(Open(outage, now + wait), now, outage.reason, cause, numbers=outage.numbers)
 
     def _note_trip(self, closed: Closed, now: float) -> None:
-        is_relapse = probing.is_relapse(self.policy, closed, now)
-        self.failed_rounds = self.failed_rounds + 1 if is_relapse else 0
+        continues = probing.backoff_continues(self.policy, closed, now)
+        self.failed_rounds = self.failed_rounds + 1 if continues else 0
 
     def _reopen(
         self, outage: Outage, probe: CallRecord, now: float, reason: str, pushback: float

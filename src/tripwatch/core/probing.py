@@ -5,7 +5,7 @@ from tripwatch.core.phases import Closed, HalfOpen, Outage
 from tripwatch.core.policy import Policy
 
 LONGEST_EXTRA_WAIT = 60.0
-PACED_RELAPSE_WITHIN = 3.0
+BACKOFF_RESETS_AFTER = 3.0
 IDLE_AFTER_WAIT = 1.0
 IDLE_AFTER_BURST = 0.5
 SHORTEST_STREAM_TRIAL = 2.0
@@ -68,10 +68,10 @@ def min_stream_time(policy: Policy, broke_after: float) -> float:
     return min(max(2 * broke_after, SHORTEST_STREAM_TRIAL), policy.probe_timeout)
 
 
-def is_relapse(policy: Policy, closed: Closed, now: float) -> bool:
+def backoff_continues(policy: Policy, closed: Closed, now: float) -> bool:
     """Whether a trip now carries on from the last outage's wait."""
     if policy.open_for is None:
-        within = PACED_RELAPSE_WITHIN
+        within = BACKOFF_RESETS_AFTER
     elif isinstance(policy.open_for, Backoff):
         within = 2 * policy.open_for.limit
     else:

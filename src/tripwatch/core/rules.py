@@ -48,7 +48,7 @@ class NetFailures(TripRule):
     n: int
 
     def __post_init__(self) -> None:
-        checks.count("n", self.n)
+        checks.positive_int("n", self.n)
 
     def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         return counters.Score(self.n, 1, "net")
@@ -61,7 +61,7 @@ class ConsecutiveFailures(TripRule):
     n: int
 
     def __post_init__(self) -> None:
-        checks.count("n", self.n)
+        checks.positive_int("n", self.n)
 
     def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         # Every failure is forgotten, however far a rule joined by & let the score climb.
@@ -76,7 +76,7 @@ class FailureCount(TripRule):
     within: float
 
     def __init__(self, n: int, within: Duration) -> None:
-        vars(self).update(n=checks.count("n", n), within=checks.seconds("within", within))
+        vars(self).update(n=checks.positive_int("n", n), within=checks.seconds("within", within))
 
     def start(self, now: float, on_fault: OnFault) -> RuleCounter:
         return counters.RecentFailures(self.n, self.within)
@@ -102,17 +102,17 @@ class FailureRate(TripRule):
         within: Duration | None = None,
         min_calls: int | None = None,
     ) -> None:
-        ratio = checks.share("ratio", ratio)
+        ratio = checks.ratio("ratio", ratio)
         if (last is None) == (within is None):
             raise ValueError(
                 f"last={last!r} and within={within!r} do not make one window; "
                 "give either last=calls or within=seconds"
             )
-        last = None if last is None else checks.count("last", last)
+        last = None if last is None else checks.positive_int("last", last)
         within = None if within is None else checks.seconds("within", within)
         if min_calls is None:
             min_calls = 10 if last is None else min(10, last)
-        checks.count("min_calls", min_calls)
+        checks.positive_int("min_calls", min_calls)
         if last is not None and min_calls > last:
             raise ValueError(
                 f"min_calls={min_calls} is more than last={last} can hold, so the circuit would "
@@ -140,7 +140,7 @@ class When(TripRule):
     def __init__(
         self, predicate: Callable[[Counts], object], reset_every: Duration | None = None
     ) -> None:
-        checks.function("predicate", predicate)
+        checks.sync_function("predicate", predicate)
         if reset_every is not None:
             reset_every = checks.seconds("reset_every", reset_every)
         vars(self).update(predicate=predicate, reset_every=reset_every)

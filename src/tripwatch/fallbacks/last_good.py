@@ -79,14 +79,14 @@ class LastGood(Handler[Never]):
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._max_age = checks.seconds("max_age", max_age, endless=True)
-        self._max_size = checks.count("max_size", max_size)
-        self._max_bytes = checks.count("max_bytes", max_bytes)
+        self._max_size = checks.positive_int("max_size", max_size)
+        self._max_bytes = checks.positive_int("max_bytes", max_bytes)
         if checks.flag("shared", shared) == (key is not None):
             raise TypeError("give LastGood key= or shared=True, not both" if shared else _CHOOSE)
         self._key_takes_arguments = key is not None and _needs_arguments(
-            checks.function("key", key)
+            checks.sync_function("key", key)
         )
-        checks.function("clock", clock)
+        checks.sync_function("clock", clock)
         self._key, self._clock = key, clock
         self._lock = threading.RLock()
         self._warned: WeakSet[GuardedFunction] = WeakSet()

@@ -20,6 +20,6 @@ class Quorum:
     share: float = 0.25
 
     def __post_init__(self) -> None:
-        checks.count("processes", self.processes)
-        checks.count("hosts", self.hosts)
-        checks.share("share", self.share, zero=True)
+        checks.positive_int("processes", self.processes)
+        checks.positive_int("hosts", self.hosts)
+        checks.ratio("share", self.share, zero=True)

@@ -130,6 +130,6 @@ def set_series_limit(limit: int) -> None:
     Call it if you have raised the SDK's cardinality limit from 2,000, so that more breakers get
     series of their own. Ten for each breaker is enough.
     """
-    if checks.count("limit", limit) < SDK_LIMIT:
+    if checks.positive_int("limit", limit) < SDK_LIMIT:
         raise ValueError(f"limit={limit} is below the SDK's default; give {SDK_LIMIT} or more")
     SeriesLimiter.limit = limit

@@ -24,10 +24,10 @@ class QueueSettings:
         known = QueueOptions.__annotations__
         if unknown := sorted(given.keys() - known.keys()):
             raise TypeError(f"a queue has no option {unknown[0]!r}; it has {', '.join(known)}")
-        self.max_size = checks.count("max_size", given.get("max_size", 1_000_000))
+        self.max_size = checks.positive_int("max_size", given.get("max_size", 1_000_000))
         self.max_age = checks.seconds("max_age", given.get("max_age", 86_400), endless=True)
-        self.max_failures = checks.count("max_failures", given.get("max_failures", 5))
+        self.max_failures = checks.positive_int("max_failures", given.get("max_failures", 5))
         self.retry_wait = checks.seconds("retry_wait", given.get("retry_wait", 10))
         self.timeout = checks.seconds("timeout", given.get("timeout", 10))
         self.clock = given.get("clock", time.time)
-        checks.function("clock", self.clock)
+        checks.sync_function("clock", self.clock)

@@ -181,7 +181,7 @@ _GAUGES = (
 
 
 def _limit(limit: int | None) -> int | None:
-    return None if limit is None else checks.count("limit", limit)
+    return None if limit is None else checks.positive_int("limit", limit)
 
 
 def _ids(ids: tuple[str, ...]) -> set[str]:
