@@ -420,7 +420,7 @@ class World:
         current = ticket.phase is self.machine.phase
         # A stale call's age could only turn its success into a failure, which is explored anyway.
         timed = current or caller.counts or caller.probing or caller.may_be_overdue
-        waited = min(self.machine.waited(ticket, self.now), 2 * TICK) if timed else 0
+        waited = min(ticket.waited(self.now), 2 * TICK) if timed else 0
         record = caller.counts, caller.probing, caller.may_be_overdue, caller.streaming
         # A stream's age matters only when it breaks, and then only up to `probe_timeout`.
         age = min(self.now - ticket.started, self.machine.policy.probe_timeout)

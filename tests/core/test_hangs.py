@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.core.rig import Rig
+from tripwatch import Adaptive
 from tripwatch.core.hangs import find_hang, note_failure
 from tripwatch.core.phases import NOT_WAITING, Silence
 
@@ -17,6 +19,16 @@ def calls(waiting=12, new=(102, 102.25, 102.5)):
 
 def proved_at(in_flight, silence=None):
     return find_hang(silence or Silence(99, 0, []), in_flight, 200, HANG_TIME)[1]
+
+
+def after_failures(failures, since=99, error_percent=0):
+    """The silence, once each call has failed at its time."""
+    machine = Rig(trip=Adaptive(), slow_after=HANG_TIME).machine
+    phase, latency = machine.phase, machine.latency
+    phase.since, phase.counter.error_percent, latency.samples = since, error_percent, 10
+    for call, now in failures:
+        note_failure(phase, latency, machine.policy, call, now)
+    return phase.silence
 
 
 def test_twelve_calls_must_wait_and_three_new_ones_for_half_the_hang_time():
@@ -59,15 +71,13 @@ def test_a_paused_call_shows_demand_but_does_not_wait():
 @pytest.mark.parametrize("index", [0, -1])
 def test_a_quick_failure_was_an_answer_and_a_timeout_was_not(index):
     for took, expected in ((1.9, inf), (2, 104.5)):
-        in_flight, silence = calls(waiting=9), Silence(99, 0, [])
+        in_flight = calls(waiting=9)
         call = in_flight.pop(index)
-        note_failure(silence, call, call.started + took, HANG_TIME)
-        assert proved_at(in_flight, silence) == expected
+        assert proved_at(in_flight, after_failures([(call, call.started + took)])) == expected
 
 
 def test_it_keeps_only_the_timeouts_that_it_needs():
-    silence, (subscription, *others) = Silence(100, 2, []), calls(0, [101, 100, *range(102, 200)])
-    subscription.may_be_silent = True
-    for call in (subscription, *others):
-        note_failure(silence, call, 300, HANG_TIME)
+    failed = calls(0, [101, 100, *range(102, 200)])
+    failed[0].may_be_silent = True
+    silence = after_failures([(call, 300) for call in failed], since=100, error_percent=2)
     assert silence.timed_out == list(range(102, 119))

@@ -458,7 +458,7 @@ def test_a_call_that_is_not_watched_keeps_no_other_from_being_overdue(method):
     rig = Rig(slow_after=1, trip=ConsecutiveFailures(1))
     (rig.pause if method == "pause" else rig.machine.unwatch)(call := rig.start())
     assert rig.wait(5).state == "closed"
-    assert rig.machine.waited(call, rig.now) == (0 if method == "pause" else 5)
+    assert call.waited(rig.now) == (0 if method == "pause" else 5)
     rig.start()
     assert rig.wait(2).state == "open"
 

@@ -4,8 +4,7 @@ import pytest
 
 from tests.core.rig import Rig
 from tripwatch import Backoff, ConsecutiveFailures, FailureCount, State, StateChange
-from tripwatch.core.machine import RemoteOrigin
-from tripwatch.core.phases import admitted_share, pressure
+from tripwatch.core.phases import RemoteOrigin, admitted_share, pressure
 
 REMOTE = RemoteOrigin()
 DOUBLING = Backoff(1, factor=2, limit=8, jitter=0)

@@ -10,8 +10,10 @@ Nothing is recorded for a healthy call. The calls in flight are looked at only a
 import math
 from collections.abc import Iterable
 
-from tripwatch.core.latency import LONG_WAIT
-from tripwatch.core.phases import NOT_WAITING, CallRecord, Silence
+from tripwatch.core.adaptive import AdaptiveCounter
+from tripwatch.core.latency import LONG_WAIT, LatencyAverage
+from tripwatch.core.phases import NOT_WAITING, CallRecord, Closed, Outage, Silence
+from tripwatch.core.policy import Policy
 
 WAITING_CALLS = 12
 NEW_CALLS = 3
@@ -20,12 +22,45 @@ NEW_CALLS_APART = 0.1
 SOON_AFTER = 2.0
 
 
-def note_failure(silence: Silence, call: CallRecord, now: float, hang_time: float) -> None:
+def check(
+    phase: Closed, latency: LatencyAverage, policy: Policy, calls: Iterable[CallRecord], now: float
+) -> Outage | None:
+    """The outage that the calls in flight prove, if any. It also plans the next check."""
+    if latency.unanswered < WAITING_CALLS:
+        return None
+    # A call that begins from now on must wait at least this long before it counts.
+    phase.next_hang_check = now + LONG_WAIT
+    if (silence := _silence(phase, latency)) is None:
+        return None
+    began, proved_at = find_hang(silence, calls, now, latency.hang_time(now, policy.slow_after))
+    if now < proved_at:
+        phase.next_hang_check = min(phase.next_hang_check, proved_at)
+        return None
+    length = round(now - began, 1)
+    words, numbers = f"no call was answered for {length:g} s", {"unanswered_for": length}
+    return Outage(words, "unanswered", now, numbers=numbers, unanswered=phase)
+
+
+def note_failure(
+    phase: Closed, latency: LatencyAverage, policy: Policy, call: CallRecord, now: float
+) -> None:
     """A quick failure is an answer, but a call that timed out went unanswered."""
-    timed_out = silence.since < call.waiting_since <= now - hang_time / 2
+    if (silence := _silence(phase, latency)) is None or call.may_be_silent:
+        return
     has_room = len(silence.timed_out) < WAITING_CALLS + silence.error_percent + NEW_CALLS
-    if timed_out and has_room and not call.may_be_silent:
+    began_by = now - latency.hang_time(now, policy.slow_after) / 2
+    if has_room and silence.since < call.waiting_since <= began_by:
         silence.timed_out.append(call.waiting_since)
+
+
+def _silence(phase: Closed, latency: LatencyAverage) -> Silence | None:
+    """Only the default rule looks for hangs."""
+    if not isinstance(phase.counter, AdaptiveCounter):
+        return None
+    since = max(latency.last_success, phase.since)
+    if phase.silence is None or phase.silence.since != since:
+        phase.silence = Silence(since, int(phase.counter.error_percent), [])
+    return phase.silence
 
 
 def find_hang(

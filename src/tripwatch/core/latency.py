@@ -53,12 +53,13 @@ class LatencyAverage:
     def _longest_silence(self, now: float) -> float:
         return self.longest_silence if now - self.longest_silence_at < LONGEST_SILENCE_KEPT else 0
 
-    def hang_time(self, now: float) -> float:
+    def hang_time(self, now: float, slow_after: float | None = None) -> float:
         """How long a healthy dependency would never leave all its calls unanswered."""
         least = (
             SHORTEST_SILENCE if self.samples >= SAMPLES_FOR_SILENCE else SILENCE_WHILE_UNMEASURED
         )
-        return max(least, 4 * self.average, 2 * max(self._longest_silence(now), self.long_poll))
+        longest = max(self._longest_silence(now), self.long_poll)
+        return max(least, 4 * self.average, 2 * longest, slow_after or 0.0)
 
     @property
     def usual(self) -> float:

@@ -33,6 +33,11 @@ class CallRecord:
     may_be_silent: object
     """It is true if the call may rightly get no answer for a long time, as a subscription may."""
 
+    def waited(self, now: float) -> float:
+        if self.first_item_after is not None:
+            return self.first_item_after
+        return max(0.0, now - self.waiting_since)
+
 
 @dataclass(frozen=True, slots=True)
 class RemoteOrigin:

@@ -69,10 +69,10 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
 def test_the_search_fails_when_a_safeguard_is_removed_from_the_source(
     method, line, broken, invariant, monkeypatch
 ):
-    module, owner = (probing, probing) if hasattr(probing, method) else (machine, machine.Machine)
+    owner = probing if hasattr(probing, method) else machine.Machine
     source = textwrap.dedent(inspect.getsource(getattr(owner, method)))
     assert source.count(line) == 1
-    scope = dict(vars(module))
+    scope = dict(getattr(owner, method).__globals__)
     exec(source.replace(line, broken), scope)
     monkeypatch.setattr(owner, method, scope[method])
     is_of_adaptive = method in ("_answered", "_move", "close", "advance") or "pile" in invariant
