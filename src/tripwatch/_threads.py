@@ -2,21 +2,12 @@
 
 import _thread
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from tripwatch._fork import on_fork
-
-
-class Thread(threading.Thread):
-    """One that outlives the patching gets a new id, and would end with a traceback."""
-
-    def _delete(self) -> None:
-        with suppress(KeyError):
-            super()._delete()  # type: ignore[misc]
 
 
 def start_thread(function: Callable[..., object], *args: object, native: bool = False) -> None:

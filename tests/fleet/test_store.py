@@ -2,7 +2,7 @@ import asyncio
 import gc
 import logging
 import subprocess
-import threading
+import sys
 import traceback
 import weakref
 
@@ -57,7 +57,7 @@ def test_no_call_speaks_to_redis(fleet, monkeypatch):
     speakers, send = set(), redis.Connection.send_packed_command
 
     def spy(*args, **kwargs):
-        speakers.add(threading.current_thread().name)
+        speakers.add(traceback.extract_stack()[0].filename)  # Where its thread began.
         return send(*args, **kwargs)
 
     monkeypatch.setattr(redis.Connection, "send_packed_command", spy)
@@ -67,7 +67,7 @@ def test_no_call_speaks_to_redis(fleet, monkeypatch):
     fleet.advance(2000)
     breaker.call(int)
     fleet.settle()
-    assert speakers == {"tripwatch-store"}
+    assert speakers == {thread.__file__}
 
 
 def test_those_who_wait_their_turn_probe_by_themselves_once_redis_is_gone(fleet):
@@ -268,12 +268,12 @@ def test_members_of_a_group_come_and_go(fleet):
 
 
 def test_a_store_lives_as_long_as_its_breakers_and_then_leaves(fleet):
-    before = set(threading.enumerate())
+    before = set(sys._current_frames())
     breaker = CircuitBreaker("api", store=RedisStore(fleet.redis.url, fleet.namespace))
     gc.collect()
     eventually(fleet.circuit)
     del breaker
-    eventually(lambda: gc.collect() >= 0 and set(threading.enumerate()) <= before)
+    eventually(lambda: gc.collect() >= 0 and set(sys._current_frames()) <= before)
     assert fleet.circuit() is None
     eventually(lambda: not fleet.redis.client.pubsub_channels())
 

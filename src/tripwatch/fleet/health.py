@@ -1,4 +1,4 @@
-"""Logging once that Redis is lost, and once that it is back."""
+"""The log record that says that Redis is lost, or that it is back."""
 
 import logging
 
@@ -6,34 +6,16 @@ from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields, Telemetry
 from tripwatch.telemetry.emitter import Emitter
-from tripwatch.telemetry.fields import error_type_of
 
 
-class Health:
-    def __init__(self, address: str) -> None:
-        self.is_connected = False
-        self._address = address
-        self._error_type: str | None = None
-        self._has_logged_loss = False
-
-    def succeeded(self) -> None:
-        self.is_connected, self._error_type = True, None
-
-    def failed(self, error: Exception) -> None:
-        # Only the type is kept: a message can quote a command, and AUTH is one.
-        self.is_connected, self._error_type = False, error_type_of(error)
-
-    def log_change(self, circuits: list[SharedCircuit]) -> None:
-        """It uses a breaker's logger, so it logs nothing until there is a breaker."""
-        if not circuits or self._has_logged_loss == (self._error_type is not None):
-            return
-        self._has_logged_loss = not self._has_logged_loss
-        level, reason = logging.INFO, f"Redis at {self._address} is back; circuits are shared again"
-        fields: Fields = {names.STORE_CONNECTED: self.is_connected}
-        if self._error_type is not None:
-            level = logging.WARNING
-            reason = f"Redis at {self._address} cannot be used; circuits are local until it can"
-            fields = {**fields, names.ERROR_TYPE: self._error_type}
-        emitter = next((each.emitter for each in circuits if each.emitter.config), None)
-        emitter = emitter or Emitter(Telemetry(logger=logging.getLogger(names.SCOPE)), {})
-        emitter.log(level, names.STORE_EVENT, {**fields, names.REASON: reason})
+def log_connection(circuits: list[SharedCircuit], address: str, error_type: str | None) -> None:
+    """It uses a breaker's logger. An error's message is left out, as it can quote a password."""
+    level, reason = logging.INFO, f"Redis at {address} is back; circuits are shared again"
+    fields: Fields = {names.STORE_CONNECTED: error_type is None}
+    if error_type is not None:
+        level = logging.WARNING
+        reason = f"Redis at {address} cannot be used; circuits are local until it can"
+        fields = {**fields, names.ERROR_TYPE: error_type}
+    emitter = next((each.emitter for each in circuits if each.emitter.config), None)
+    emitter = emitter or Emitter(Telemetry(logger=logging.getLogger(names.SCOPE)), {})
+    emitter.log(level, names.STORE_EVENT, {**fields, names.REASON: reason})

@@ -110,7 +110,7 @@ class CircuitSync:
         self, circuit: SharedCircuit, record: Record, process: str, now: float
     ) -> Report | None:
         """While it is open for a shared outage and has calls to make, ask for a place in line."""
-        outage = record.at(now).outage
+        outage, _ = record.at(now)
         if (
             outage is None
             or outage.over
@@ -157,9 +157,8 @@ class CircuitSync:
         self.outage = outage
         # Turns that go unused are offered to 1, 2, 4 and 7 more processes, and then to all.
         place = outage.line.index(process) if process in outage.line else LONGEST_LINE + 1
-        if (held_for := (outage.version, place)) == self._held_for or self._keeps_its_turn(
-            circuit, now
-        ):
+        held_for = (outage.id, outage.turn, outage.busy), place
+        if held_for == self._held_for or self._keeps_its_turn(circuit, now):
             return
         self._held_for = held_for
         my_turn = max(outage.probe_at, outage.busy_until) + TURN * place.bit_length()

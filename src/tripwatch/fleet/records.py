@@ -1,108 +1,25 @@
 """The stored format. It is checked, and turned into this process's own time, as it is read."""
 
 import re
-from dataclasses import dataclass
 from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from tripwatch.control.overrides import Action, Override
+from tripwatch.control.overrides import Override
 from tripwatch.core.checks import MAX_SECONDS, printable
 
 FORMAT = 1
 LARGEST = 65_536
+TOO_LARGE = 10**14
 
 _TRACE = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
 
 T = TypeVar("T")
-Whole = Annotated[int, msgspec.Meta(ge=0, lt=10**14)]
+Whole = Annotated[int, msgspec.Meta(ge=0, lt=TOO_LARGE)]
 
 Report = dict[str, object]
 """What is sent to the script about one circuit."""
-
-
-class _StoredOutage(msgspec.Struct):
-    id: str
-    reason: str
-    trace: str
-    host: str
-    at: Whole
-    wait: Whole
-    turn: Whole
-    rounds: Whole
-    line: list[str]
-    busy: Whole
-    over: bool
-    expires: Whole
-
-
-class _StoredOverride(msgspec.Struct):
-    id: str
-    action: Action
-    reason: str
-    by: str
-    at: Whole
-    expires: Whole
-
-
-class _StoredRecord(msgspec.Struct):
-    outage: _StoredOutage | None = None
-    order: _StoredOverride | None = None
-
-
-class _StoredUpdate(msgspec.Struct):
-    previous: Whole
-    revision: Whole
-    now: Whole
-    name: str
-    record: _StoredRecord
-
-
-@dataclass(frozen=True, slots=True)
-class SharedOutage:
-    """A circuit that a quorum opened. Times are `time.monotonic`'s."""
-
-    id: str
-    reason: str
-    origin: SpanContext | None
-    host: str
-    """The one host that it binds, if no other had the breaker when it began. Otherwise empty."""
-    turn: int
-    rounds: int
-    probe_at: float
-    busy_until: float
-    """While a probe is in flight, nobody else's turn begins before this."""
-    line: tuple[str, ...]
-    """The processes that wait to probe, in the order of their turns."""
-    version: tuple[str, int, int]
-    """Changes whenever the times do."""
-    over: bool
-    expires: float
-
-
-class Record(NamedTuple):
-    """What the fleet knows of one circuit."""
-
-    outage: SharedOutage | None = None
-    override: Override | None = None
-
-    def at(self, now: float) -> "Record":
-        """Without what has expired."""
-        outage, override = self
-        return Record(
-            outage if outage and outage.expires > now else None,
-            override if override and override.expires > now else None,
-        )
-
-
-class Update(NamedTuple):
-    """A message that takes a reader from one revision to the next."""
-
-    previous: int
-    revision: int
-    name: str
-    record: Record
 
 
 class ClockOffset(NamedTuple):
@@ -111,12 +28,74 @@ class ClockOffset(NamedTuple):
     redis_milliseconds: int
     monotonic: float
 
-    def convert(self, milliseconds: int) -> float:
+    def convert(self, milliseconds: float) -> float:
         return self.monotonic + min((milliseconds - self.redis_milliseconds) / 1000, MAX_SECONDS)
 
-    def past(self, milliseconds: int) -> float:
+    def past(self, milliseconds: float) -> float:
         """Never in the future, even if Redis's own clock has been set back."""
         return min(self.convert(milliseconds), self.monotonic)
+
+
+class SharedOutage(msgspec.Struct):
+    """A circuit that a quorum opened. docs/formats.md explains the fields, which are as stored."""
+
+    id: str
+    reason: str
+    trace: str
+    host: str
+    """The one host that it binds, if no other had the breaker when it began. Otherwise empty."""
+    at: Whole
+    wait: Whole
+    turn: Whole
+    rounds: Whole
+    line: list[str]
+    """The processes that wait to probe, in the order of their turns."""
+    busy: Whole
+    over: bool
+    expires: Whole
+    clock: ClockOffset = ClockOffset(0, 0.0)
+    """When it was read. The properties use this to give times by `time.monotonic`."""
+
+    @property
+    def probe_at(self) -> float:
+        return self.clock.past(self.at) + min(self.wait / 1000, MAX_SECONDS)
+
+    @property
+    def busy_until(self) -> float:
+        """While a probe is in flight, nobody else's turn begins before this."""
+        return min(self.clock.convert(self.busy), self.clock.monotonic + 1)
+
+    @property
+    def origin(self) -> SpanContext | None:
+        if (match := _TRACE.fullmatch(self.trace)) is None:
+            return None
+        trace_id, span_id, flags = (int(part, 16) for part in match.groups())
+        return SpanContext(trace_id, span_id, is_remote=True, trace_flags=TraceFlags(flags))
+
+
+class Record(msgspec.Struct, frozen=True):
+    """What the fleet knows of one circuit."""
+
+    outage: SharedOutage | None = None
+    override: Override | None = msgspec.field(default=None, name="order")
+
+    def at(self, now: float) -> tuple[SharedOutage | None, Override | None]:
+        """Its parts, without what has expired."""
+        outage, override = self.outage, self.override
+        return (
+            outage if outage and outage.clock.convert(outage.expires) > now else None,
+            override if override and override.expires > now else None,
+        )
+
+
+class Update(msgspec.Struct):
+    """A message that takes a reader from one revision to the next."""
+
+    previous: Whole
+    revision: Whole
+    now: Whole
+    name: str
+    record: Record
 
 
 def decode(text: bytes | str, kind: type[T]) -> T:
@@ -130,13 +109,13 @@ def decode(text: bytes | str, kind: type[T]) -> T:
 
 
 def read_record(text: bytes | str, moment: ClockOffset) -> Record:
-    return _record(decode(text, _StoredRecord), moment)
+    return _in_own_time(decode(text, Record), moment)
 
 
 def read_update(text: bytes | str, now: float) -> Update:
-    stored = decode(text, _StoredUpdate)
-    record = _record(stored.record, ClockOffset(stored.now, now))
-    return Update(stored.previous, stored.revision, stored.name, record)
+    update = decode(text, Update)
+    update.record = _in_own_time(update.record, ClockOffset(update.now, now))
+    return update
 
 
 def write_override(name: str, override: Override, kind: str, now: float) -> Report:
@@ -155,34 +134,13 @@ def milliseconds(seconds: float) -> int:
     return max(0, round(seconds * 1000))
 
 
-def _record(stored: _StoredRecord, moment: ClockOffset) -> Record:
-    outage = _outage(stored.outage, moment) if stored.outage else None
-    if (order := stored.order) is None:
-        return Record(outage)
+def _in_own_time(record: Record, moment: ClockOffset) -> Record:
+    if outage := record.outage:
+        outage.reason, outage.clock = printable(outage.reason), moment
+    if (order := record.override) is None:
+        return record
+    if not (0 <= order.at < TOO_LARGE and 0 <= order.expires < TOO_LARGE):
+        raise ValueError("not a time")
     texts = printable(order.reason), printable(order.by)
     times = moment.past(order.at), moment.convert(order.expires)
     return Record(outage, Override(order.id, order.action, *texts, *times))
-
-
-def _outage(stored: _StoredOutage, moment: ClockOffset) -> SharedOutage:
-    return SharedOutage(
-        id=stored.id,
-        reason=printable(stored.reason),
-        origin=_read_trace(stored.trace),
-        host=stored.host,
-        turn=stored.turn,
-        rounds=stored.rounds,
-        probe_at=moment.past(stored.at) + min(stored.wait / 1000, MAX_SECONDS),
-        busy_until=min(moment.convert(stored.busy), moment.monotonic + 1),
-        line=tuple(stored.line),
-        version=(stored.id, stored.turn, stored.busy),
-        over=stored.over,
-        expires=moment.convert(stored.expires),
-    )
-
-
-def _read_trace(text: str) -> SpanContext | None:
-    if (match := _TRACE.fullmatch(text)) is None:
-        return None
-    trace_id, span_id, flags = (int(part, 16) for part in match.groups())
-    return SpanContext(trace_id, span_id, is_remote=True, trace_flags=TraceFlags(flags))

@@ -83,7 +83,7 @@ class RedisStore:
     @property
     def connected(self) -> bool:
         """Whether the last exchange with Redis went well."""
-        return self._thread.health.is_connected
+        return self._thread.is_connected
 
     def attach(self, circuit: SharedCircuit) -> None:
         """Called by a breaker that is given this store."""
@@ -94,7 +94,7 @@ class RedisStore:
     def close(self) -> None:
         """Leave the fleet. The breakers go on working, each on its own."""
         self._thread.stop()
-        self._thread.wait_for_end(CLOSE_TIMEOUT)
+        self._thread.has_ended.wait(CLOSE_TIMEOUT)
 
     def __enter__(self) -> Self:
         return self

@@ -9,19 +9,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from tripwatch._threads import Thread
+from tripwatch._threads import start_thread
 from tripwatch.breaker.sharing import SharedCircuit
 from tripwatch.control.agent import is_worker
 from tripwatch.core.backoff import jitter_source
 from tripwatch.fleet.cache import RecordCache
 from tripwatch.fleet.client import FleetClient, Reply
-from tripwatch.fleet.health import Health
+from tripwatch.fleet.health import log_connection
 from tripwatch.fleet.heartbeat import HeartbeatDiff
 from tripwatch.fleet.hosts import new_process_id
 from tripwatch.fleet.link import CircuitSync
 from tripwatch.fleet.quorum import Quorum
 from tripwatch.fleet.records import Report, Update
 from tripwatch.fleet.subscriber import Subscriber
+from tripwatch.telemetry.fields import error_type_of
 
 HEARTBEAT = 1.0
 HEARTBEAT_GAP = 0.1
@@ -46,8 +47,8 @@ class StoreThread:
     def start(self) -> None:
         """Also called in a forked child, which joins as a new process with its parent's view."""
         self.process_id = new_process_id(*self._place)
-        self.health = Health(self._client.address)
-        self.has_tried_once = threading.Event()
+        self.is_connected = self._has_logged_loss = False
+        self.has_tried_once, self.has_ended = threading.Event(), threading.Event()
         # The class is looked up now, since gevent may have replaced it after this was imported.
         self._inbox: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
         self._subscriber: Subscriber | None = None
@@ -56,8 +57,7 @@ class StoreThread:
         self._last_heartbeat = self._next_heartbeat = self._votes_from = -math.inf
         for link in self._links.copy().values():
             link.reset()
-        self._thread = Thread(None, self._run, "tripwatch-store", [os.getpid()], daemon=True)
-        self._thread.start()
+        start_thread(self._run, os.getpid())
 
     # These run on other threads, perhaps inside the garbage collector, so they take no lock.
 
@@ -79,10 +79,6 @@ class StoreThread:
         self.is_stopped = True
         self._inbox.put(None)
 
-    def wait_for_end(self, timeout: float) -> None:
-        if self._thread is not threading.current_thread():
-            self._thread.join(timeout)
-
     # The rest runs on the store's thread.
 
     def _run(self, pid: int) -> None:
@@ -90,13 +86,14 @@ class StoreThread:
             if os.getpid() != pid:  # Under gevent, a forked child inherits this thread.
                 return
             self._read_inbox(until=self._work())
-        was_connected = self.health.is_connected
+        was_connected = self.is_connected
         self._stop_sharing()
         self._follow()
         if was_connected:
             with suppress(Exception):
                 self._client.ask(process=self.process_id, leaving=True)
         self._client.disconnect()
+        self.has_ended.set()
 
     def _members(self) -> Members:
         members = []
@@ -119,7 +116,7 @@ class StoreThread:
         )
 
     def _heartbeat_due(self) -> float:
-        is_early = (self._wants_heartbeat or self._cache.is_stale) and self.health.is_connected
+        is_early = (self._wants_heartbeat or self._cache.is_stale) and self.is_connected
         return self._last_heartbeat + HEARTBEAT_GAP if is_early else self._next_heartbeat
 
     def _follow(self) -> list[tuple[CircuitSync, Report]]:
@@ -132,7 +129,7 @@ class StoreThread:
                 continue
             try:
                 link.follow(circuit, self._cache[link.name], self.process_id)
-                if self.health.is_connected:
+                if self.is_connected:
                     report = link.report(circuit, now, may_vote=now >= self._votes_from)
                     reports += [(link, report)] if report else []
             # Listeners run here, and one that calls sys.exit must not end the sharing.
@@ -156,14 +153,14 @@ class StoreThread:
 
     def _exchange(self, reports: list[tuple[CircuitSync, Report]]) -> None:
         self._wants_heartbeat = False
-        members = self._members()
+        members, error_type = self._members(), None
         try:
             if self._subscriber is None or not self._subscriber.is_listening:
                 self._subscriber = Subscriber(self._client, self._inbox.put)
             reply = self._ask(members, [report for _, report in reports])
             self._catch_up(reply)
         except Exception as error:
-            self.health.failed(error)
+            error_type = error_type_of(error)
             self._stop_sharing()
             self._client.disconnect()
         else:
@@ -172,15 +169,15 @@ class StoreThread:
             else:
                 for link, _ in reports:
                     link.unsent, link.is_dirty = None, True
-            if reply.is_forgotten or (
-                self.has_tried_once.is_set() and not self.health.is_connected
-            ):
+            if reply.is_forgotten or (self.has_tried_once.is_set() and not self.is_connected):
                 self._votes_from = time.monotonic() + VOTE_DELAY
-            self.health.succeeded()
+            self.is_connected = True
         self._last_heartbeat = time.monotonic()
         self._next_heartbeat = self._last_heartbeat + HEARTBEAT * jitter_source.uniform(0.9, 1.1)
         self._cache.drop_expired(self._last_heartbeat)
-        self.health.log_change([circuit for _, circuit in members])
+        if members and self._has_logged_loss == self.is_connected:
+            self._has_logged_loss = not self.is_connected
+            log_connection([circuit for _, circuit in members], self._client.address, error_type)
 
     def _ask(self, members: Members, reports: list[Report]) -> Reply:
         now = time.monotonic()
@@ -214,7 +211,7 @@ class StoreThread:
             self._mark_all_dirty()
 
     def _stop_sharing(self) -> None:
-        self.health.is_connected = False
+        self.is_connected = False
         if self._subscriber is not None:
             self._subscriber.is_listening = False
         self._diff = None
