@@ -90,8 +90,8 @@ class World:
         self.callers: list[Caller] = []
         self.state = CLOSED
         self.passed = 0
-        self.unprobed = self.served_since_trip = False
-        self.tripped_at = 0.0
+        self.served = False
+        """Whether a call that is no probe has succeeded since the circuit last opened itself."""
         self.throttling = False
         self.idling_matters = policy.probes_take_turns
         self.machine = machine.Machine("explored", policy, self.now, self.hear, print)
@@ -146,9 +146,10 @@ class World:
             enough = self.passed >= self.machine.policy.probes_to_pass
             require(enough, "closing takes enough probes")
         if event.reason.startswith("a burst"):
-            require(self.unprobed and self.served_since_trip, "only a served burst needs no probes")
-        if event.is_trip:
-            self.unprobed, self.served_since_trip, self.tripped_at = True, False, self.now
+            is_probing = any(caller.probing for caller in self.callers)
+            require(self.served and not is_probing, "only a served burst needs no probes")
+        if event.is_trip or event.reason.startswith("a probe failed"):
+            self.served = False
         is_for_silence = event.is_trip and change.outage and change.outage.cause == "unanswered"
         self.state, self.passed = event.new, 0
         for caller in self.callers:
@@ -198,7 +199,6 @@ class World:
         require(self.state is not OPEN, "an open circuit admits nothing")
         if self.state is HALF_OPEN:
             self._check_room_for_a_probe()
-            self.unprobed = False
         counts = self.machine.mode is not Mode.FORCED
         timed = counts and self.machine.policy.slow_after is not None
         self.callers.append(Caller(ticket, counts, self.state is HALF_OPEN, timed))
@@ -288,8 +288,7 @@ class World:
         caller.streaming, caller.probing, caller.may_be_overdue = True, False, False
 
     def _answer(self, caller: Caller, tell: Any) -> bool:
-        self.served_since_trip |= self.now > self.tripped_at
-        self.machine.latency.last_success = self.now
+        self.served |= not caller.probing
         if not caller.thought_hung:
             return self._settle(caller, tell, self.now)
         tell(caller.ticket, self.now)
@@ -366,10 +365,8 @@ class World:
 
     def fingerprint(self) -> Hashable:
         phase, burst = self.machine.phase, None
-        if isinstance(phase, Open | HalfOpen) and self.idling_matters:
-            outage = phase.outage
-            if outage.may_be_burst and not outage.other_calls:
-                burst = self.now > outage.since, self.served_since_trip
+        if isinstance(phase, Open | HalfOpen) and self.idling_matters and phase.outage.may_be_burst:
+            burst = phase.outage.was_served
         return self._circuit(), burst, self.state, self.passed, *map(self._describe, self.callers)
 
     def _circuit(self) -> tuple[object, ...]:

@@ -62,7 +62,7 @@ def _quota(size, every):
 
 def burst_scenarios():
     # `Workers` serves a quarter of the load that it is told of, which makes three at a time.
-    for every, spread in itertools.product((0.25, 1, 4, 30), (0.001, 0.04)):
+    for every, spread in itertools.product((0.25, 1, 4, 30), (0.001, 0.04, 0.1)):
         play = partial(bursts, partial(Workers, rate=12, latency=1), 100, every, spread, 0.1)
         yield "a concurrency limit of 3", 100, every, spread, play
     for size, every, spread in itertools.product((60, 600), (2, 10, 60), (0.001, 0.04, 0.5)):

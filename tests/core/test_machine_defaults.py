@@ -280,14 +280,15 @@ def test_a_long_wait_after_any_other_outage_is_forgotten():
 # Bursts
 
 
-def after_burst(served_after=0.125, **options):
-    """The circuit opened at 1000 and its wait ends at 1000.25."""
+def after_burst(is_served=True, **options):
+    """The circuit opened at 1000, rejected two calls, and its wait ends at 1000.25."""
     rig = default(**options)
-    call = rig.start()
+    rig.calls = rig.start(), rig.start()
     rig.trip().machine.phase.until = 1000.25
-    rig.wait(served_after).succeed(call)
-    rig.now = 1000.25
-    return rig
+    rig.refusal(), rig.refusal()
+    if is_served:
+        rig.succeed(rig.calls[0])
+    return rig.wait(0.25)
 
 
 def test_a_burst_that_was_partly_served_needs_no_probes_once_it_has_ended():
@@ -306,15 +307,32 @@ def test_a_burst_that_was_partly_served_needs_no_probes_once_it_has_ended():
 
 
 @pytest.mark.parametrize(
-    "options", [{"served_after": 0}, {"open_for": 0.25}, {"trip": ConsecutiveFailures(2)}]
+    "options", [{"is_served": False}, {"open_for": 0.25}, {"trip": ConsecutiveFailures(2)}]
 )
 def test_without_a_later_success_or_with_settings_it_is_probed(options):
     assert after_burst(**options).wait(60).state == "half_open"
 
 
-def test_a_probe_here_or_a_failed_one_elsewhere_shows_that_it_was_no_burst():
+@pytest.mark.parametrize("is_served_later", [False, True])
+def test_after_a_failed_probe_a_call_must_succeed_again(is_served_later):
     rig = after_burst()
-    rig.start()
+    rig.fail()
+    if is_served_later:
+        rig.succeed(rig.calls[1])
+    assert (rig.wait(60).state == "closed") == is_served_later
+
+
+def test_a_pause_that_is_usual_for_the_traffic_ends_no_burst():
+    rig = after_burst()
+    rig.machine.phase.until = 1002
+    assert [rig.wait(pause).state for pause in (5.5, 0.25)] == ["half_open", "closed"]
+
+
+def test_a_probe_under_way_broken_streams_and_the_fleets_failed_probes_keep_it_half_open():
+    (rig := after_burst()).start()
+    assert rig.wait(60).state == "half_open"
+    rig = after_burst()
+    rig.machine.phase.outage.min_stream_time = 2
     assert rig.wait(60).state == "half_open"
     for rounds, state in ((0, "closed"), (1, "half_open")):
         rig = after_burst()

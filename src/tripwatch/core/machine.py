@@ -56,7 +56,7 @@ class Machine(Transitions):
             ):
                 self._trip(phase, now, outage, cause)
         elif type(phase) is HalfOpen:
-            if probing.was_burst(phase, self.policy, self.latency.last_success, now):
+            if probing.was_burst(phase, self.policy, now):
                 self._recover(phase, now, cause, "a burst has ended, and part of it was served")
             for stream in list(phase.probing_streams):
                 if now - stream.started >= phase.outage.min_stream_time:
@@ -160,7 +160,10 @@ class Machine(Transitions):
             # After a real hang, new calls are quick again.
             if call.phase.after_hang and call.started - call.phase.since < hangs.SOON_AFTER:
                 self.latency.long_poll = max(self.latency.long_poll, waited)
-        if not isinstance(phase, Closed) and call.phase is phase.outage.unanswered:
+        if isinstance(phase, Closed):
+            return
+        phase.outage.was_served = True
+        if call.phase is phase.outage.unanswered:
             self.close(now, "a late answer came", call, with_ramp_up=True)
 
     def _pass_probe(self, phase: HalfOpen, call: CallRecord, now: float) -> None:

@@ -78,6 +78,8 @@ class Outage:
     """The phase that ended in silence. A success from it shows that the trip was mistaken."""
     may_be_burst: bool = False
     """Whether the default rule tripped for failures, which one burst over a limit can cause."""
+    was_served: bool = False
+    """Whether a call from before the trip has succeeded, and no probe has failed since."""
 
     def reject(self) -> str:
         """Count a rejection, and give its reason."""

@@ -51,16 +51,17 @@ def _interval_for_callers(policy: Policy, outage: Outage) -> float:
     return outage.probe_took * CALLERS_PER_PROBE * probing / outage.callers
 
 
-def was_burst(phase: HalfOpen, policy: Policy, last_success: float, now: float) -> bool:
+def was_burst(phase: HalfOpen, policy: Policy, now: float) -> bool:
     """Whether the trip came from one burst of calls, which was over a limit and has ended.
 
-    Calls under way at the trip went on to succeed, and after the wait no call came. Probing would
-    reject most of the next burst, of which the dependency can again serve a part.
+    Calls under way at the trip went on to succeed, even after any failed probe, and after the wait
+    no call came. Probing would reject most of the next burst, of which a part can be served again.
     """
     outage = phase.outage
-    if not (outage.may_be_burst and policy.probes_take_turns) or outage.other_calls:
+    if outage.probes or outage.min_stream_time or not policy.probes_take_turns:
         return False
-    return last_success > outage.since and now - phase.last_call >= IDLE_AFTER_BURST
+    is_idle = now - phase.last_call >= max(IDLE_AFTER_BURST, 4 * outage.call_gap(phase.last_call))
+    return is_idle and outage.may_be_burst and outage.was_served
 
 
 def min_stream_time(policy: Policy, broke_after: float) -> float:

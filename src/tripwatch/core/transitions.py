@@ -101,7 +101,7 @@ class Transitions:
         self, outage: Outage, probe: CallRecord, now: float, reason: str, pushback: float
     ) -> None:
         self.failed_rounds += 1
-        outage.failed += 1
+        outage.failed, outage.was_served = outage.failed + 1, False
         outage.failed_until, outage.probe_took = probe.started, probe.waited(now)
         outage.min_stream_time = self._min_stream_time(probe, now)
         wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback)
@@ -200,7 +200,7 @@ class Transitions:
     def adopt_failed_rounds(self, rounds: int) -> None:
         """The wait grows with the fleet's failed rounds, whichever process probed."""
         if rounds > self.failed_rounds and not isinstance(self.phase, Closed):
-            self.phase.outage.may_be_burst = False
+            self.phase.outage.was_served = False
         self.failed_rounds = rounds
 
     # The one place where the phase changes

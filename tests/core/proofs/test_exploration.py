@@ -56,6 +56,7 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
         ),
         ("_answered", "call.phase is phase.outage.unanswered", "False", "a late answer withdraws"),
         ("_answered", "call.phase is phase.outage.unanswered", "True", "a stale result moves"),
+        ("was_burst", " and outage.was_served", "", "only a served burst needs no probes"),
         ("_move", "self._end_throttling(now, reason, cause)", "pass", "throttling ends before"),
         (
             "close",
@@ -75,6 +76,8 @@ def test_the_search_fails_when_a_safeguard_is_removed_from_the_source(
     scope = dict(getattr(owner, method).__globals__)
     exec(source.replace(line, broken), scope)
     monkeypatch.setattr(owner, method, scope[method])
-    is_of_adaptive = method in ("_answered", "_move", "close", "advance") or "pile" in invariant
+    is_of_adaptive = (
+        method in ("_answered", "_move", "close", "advance", "was_burst") or "pile" in invariant
+    )
     with pytest.raises(Violation, match=invariant):
         explore(QUICK["the defaults" if is_of_adaptive else "one probe"])
