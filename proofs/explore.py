@@ -4,19 +4,24 @@ The search is breadth-first and has no limit on depth, so a fault comes with its
 """
 
 import argparse
+import io
 import pickle
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 from benchmarks.table import print_table
 from proofs.scripted import ScriptedAdaptive
-from proofs.world import TICK, Scenario, Step, Violation, World
+from proofs.world import TICK, Caller, Scenario, Step, Violation, World
 from tripwatch.core.backoff import Backoff
+from tripwatch.core.latency import LatencyAverage
+from tripwatch.core.machine import Machine
+from tripwatch.core.phases import CallRecord, Outage, Phase
 from tripwatch.core.policy import Policy
 from tripwatch.core.rules import NetFailures
+from tripwatch.core.states import State
 
 PLAIN = Policy(
     trip=NetFailures(2),
@@ -62,26 +67,42 @@ class Graph:
     longest_recovery: int = 0
 
 
+def _save(world: World, shared: list[object]) -> bytes:
+    """Pickling is the quickest deep copy. What never changes is `shared` and not copied."""
+    places = {id(each): place for place, each in enumerate(shared)}
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.persistent_id = lambda value: places.get(id(value))  # type: ignore[method-assign]
+    pickler.dump(world)
+    return file.getvalue()
+
+
+def _load(saved: bytes, shared: list[object]) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(saved))
+    unpickler.persistent_load = shared.__getitem__  # type: ignore[method-assign]
+    return unpickler.load()
+
+
 def explore(scenario: Scenario) -> Graph:
     """Raises `Violation`, with the steps that lead to it."""
     start = World(scenario.policies[0])
     graph = Graph({start.fingerprint(): 0})
-    # Pickling is the quickest deep copy.
-    queue: deque[tuple[bytes, tuple[Step, ...]]] = deque([(pickle.dumps(start), ())])
+    classes = (*get_args(Phase), World, Caller, CallRecord, Machine, LatencyAverage, Outage)
+    shared = [*scenario.policies, *State, *classes]
+    queue: deque[tuple[bytes, tuple[Step, ...]]] = deque([(_save(start, shared), ())])
     while queue:
         saved, path = queue.popleft()
         story, successors = path, []
         try:
-            world = pickle.loads(saved)
+            world = _load(saved, shared)
             steps = world.steps(scenario)
             graph.longest_recovery = max(graph.longest_recovery, world.recover())
             for step in steps:
-                world, story = pickle.loads(saved), (*path, step)
+                world, story = _load(saved, shared), (*path, step)
                 world.take(step)
                 known = len(graph.numbers)
                 successors.append(graph.numbers.setdefault(world.fingerprint(), known))
                 if successors[-1] == known:
-                    queue.append((pickle.dumps(world), story))
+                    queue.append((_save(world, shared), story))
         except Violation as broken:
             told = ", ".join(" ".join(map(str, step)) for step in story)
             raise Violation(f"It is not true that {broken}, after: {told}") from None

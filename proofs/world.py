@@ -4,7 +4,7 @@ The world keeps its own record of who was admitted when, so no check trusts the 
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -128,7 +128,7 @@ class World:
         require(self.throttling == throttles, "the start and end of throttling are announced")
         require(self.state is self.machine.phase.state, "every change is announced")
         waiting = {caller.ticket for caller in self.callers if not caller.streaming}
-        require(all(map(waiting.issuperset, self._held())), "an answered call holds nothing")
+        require(all(map(waiting.issuperset, self._holders())), "an answered call holds nothing")
         # Callers are interchangeable, so worlds that differ only in their order are one.
         self.callers.sort(key=self._describe)
 
@@ -405,15 +405,15 @@ class World:
         )
 
     def _held(self) -> list[set[CallRecord]]:
+        return [set(calls) for calls in self._holders()]
+
+    def _holders(self) -> tuple[Collection[CallRecord], ...]:
         phase = self.machine.phase
-        return [
-            set(self.machine.watched),
-            set(phase.probe_slots if type(phase) is HalfOpen else ()),
-            set(() if isinstance(phase, Closed) else phase.outage.probes),
-        ]
+        slots = phase.probe_slots if type(phase) is HalfOpen else ()
+        return self.machine.watched, slots, () if type(phase) is Closed else phase.outage.probes
 
     def _describe(self, caller: Caller) -> tuple[float, ...]:
-        ticket = caller.ticket
+        ticket, (watched, slots, probes) = caller.ticket, self._holders()
         current = ticket.phase is self.machine.phase
         # A stale call's age could only turn its success into a failure, which is explored anyway.
         timed = current or caller.counts or caller.probing or caller.may_be_overdue
@@ -429,5 +429,7 @@ class World:
             caller.abandoned,
             caller.on_trial,
             caller.thought_hung,
-            *(ticket in held for held in self._held()),
+            ticket in watched,
+            ticket in slots,
+            ticket in probes,
         )
