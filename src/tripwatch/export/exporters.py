@@ -4,6 +4,8 @@ import logging
 import os
 import re
 import threading
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
@@ -52,7 +54,7 @@ class _ExporterPerProcess:
     A child makes its own at first use, since gRPC cannot open a channel inside a fork hook.
     """
 
-    def __init__(self, exporter_type: type) -> None:
+    def __init__(self, exporter_type: Callable[..., Any]) -> None:
         self._exporter_type = exporter_type
         self._by_pid = {os.getpid(): exporter_type()}
 
@@ -69,8 +71,10 @@ class _ExporterPerProcess:
 class _GrpcExporter(_ExporterPerProcess):
     """Has no export under way at a fork, since gRPC can then hang in the child."""
 
-    def __init__(self, exporter_type: type) -> None:
-        super().__init__(exporter_type)
+    def __init__(self, exporter_type: Callable[..., Any]) -> None:
+        # Otherwise older releases of gRPC give a child's new channel the parent's connection.
+        options = (("grpc.use_local_subchannel_pool", 1),)
+        super().__init__(partial(exporter_type, channel_options=options))
         self._make_locks()
         before, after = unless_subprocess(self._pause), unless_subprocess(self._resume)
         on_fork(self._make_locks, before=before, after_in_parent=after)
