@@ -11,8 +11,10 @@ PROOFS := explore mutants soak workers kill_queues
 demo: $(VENV)/.installed
 	@$(BIN)/tripwatch demo
 
+# The tests mostly wait for servers, so more workers than cores is quicker.
 test: $(VENV)/.dev-installed
-	GRPC_VERBOSITY=ERROR $(BIN)/pytest -n 2 --dist loadfile
+	@$(BIN)/python -m compileall -q src
+	GRPC_VERBOSITY=ERROR $(BIN)/pytest -n 4 --dist loadgroup
 
 test-dashboard: $(VENV)/.dev-installed grafana/node_modules
 	npm run --prefix grafana lint

@@ -7,6 +7,15 @@ from tripwatch import CircuitBreaker, ConsecutiveFailures
 from tripwatch.testing import FakeClock, capture_telemetry
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs a whole file, and all the tests of one RabbitMQ, which starts slowly."""
+    for item in items:
+        kind = getattr(item, "callspec", None) and item.callspec.params.get("kind")
+        on_broker = kind in ("rabbitmq3", "rabbitmq4")
+        item.add_marker(pytest.mark.xdist_group(kind if on_broker else item.location[0]))
+
+
 def pytest_collection_finish():
     """Keeps the collector away from all that is imported, which makes each `gc.collect` quick."""
     gc.freeze()

@@ -16,7 +16,7 @@ uploads = forms(lambda form: form.shape == "stream_unary")
 aio_upload = forms(lambda form: str(form) == "aio-stream_unary-await")
 
 
-@at_once(lambda form: form.shape == "stream_unary" and form.style != "with_call")
+@at_once(lambda form: form.shape == "stream_unary" and form.style not in ("with_call", "write"))
 async def test_the_timeout_does_not_cut_an_upload_short(form, server, open_channel, make_breaker):
     def requests():
         yield b"succeed"
@@ -24,14 +24,19 @@ async def test_the_timeout_does_not_cut_an_upload_short(form, server, open_chann
         yield b"more"
 
     breaker = make_breaker(timeout=1)
-    if form.style == "write":
-        call = open_channel(breaker).stream_unary("/test.Shop/stream_unary")()
-        await call.write(b"succeed")
-        await asyncio.sleep(1.1)
-        await call.done_writing()
-        await call
-    else:
-        await form.call(open_channel(breaker), requests=requests())
+    await form.call(open_channel(breaker), requests=requests())
+    assert counts(breaker) == {"success": 1}
+
+
+# It runs alone, because the iterator above blocks the event loop.
+@forms(lambda form: form.shape == "stream_unary" and form.style == "write")
+async def test_the_timeout_does_not_cut_a_written_upload_short(form, open_channel, make_breaker):
+    breaker = make_breaker(timeout=1)
+    call = open_channel(breaker).stream_unary("/test.Shop/stream_unary")()
+    await call.write(b"succeed")
+    await asyncio.sleep(1.1)
+    await call.done_writing()
+    await call
     assert counts(breaker) == {"success": 1}
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, get_current
 
+SUPPRESSED = _SUPPRESS_INSTRUMENTATION_KEY
+
 # The deepest case is a credential lookup through Azure's pipeline, at about half of this.
 FRAMES = 48
 MAX_MODULES = 4096
@@ -48,7 +50,7 @@ _undecided: set[str | None] = set()
 
 def is_suppressed() -> object:
     """OpenTelemetry's SDK suppresses instrumentation for every export."""
-    return get_current().get(_SUPPRESS_INSTRUMENTATION_KEY)
+    return get_current().get(SUPPRESSED)
 
 
 def is_exempt(skip: int = 0) -> bool:

@@ -5,9 +5,11 @@ import weakref
 from functools import partial, wraps
 from typing import Any
 
+from opentelemetry.context import get_current
+
 from tripwatch._fork import ForkSafeLock
 from tripwatch.auto import state
-from tripwatch.auto.callers import is_exempt, is_suppressed
+from tripwatch.auto.callers import SUPPRESSED, is_exempt
 from tripwatch.auto.state import Circuits
 from tripwatch.auto.wrappers import (
     FaultBarrier,
@@ -63,20 +65,19 @@ def _patch_aiohttp(request: Function) -> Function:
     """A request's own middlewares replace its session's, so ours is added to each request."""
 
     @wraps(request)
-    def wrapper(session: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(session: Any, *args: Any, middlewares: Any = None, **kwargs: Any) -> Any:
         try:
-            if (circuits := state.circuits) is not None and not is_suppressed():
-                if (given := kwargs.get("middlewares")) is None:
-                    given = session._middlewares
+            if (circuits := state.circuits) is not None and not get_current().get(SUPPRESSED):
+                given = session._middlewares if middlewares is None else middlewares
+                ours = circuits.aiohttp_middleware
                 # Reading the stack is costly, so it is left out where it could find nothing.
                 if given or in_async_transport.get() or not _imported.isdisjoint(_CREDENTIALS):
-                    ours = partial(_unless_exempt, circuits.aiohttp_middleware)
-                    kwargs["middlewares"] = (*(given or ()), ours)
+                    middlewares = *(given or ()), partial(_unless_exempt, ours)
                 else:
-                    kwargs["middlewares"] = (circuits.aiohttp_middleware,)
+                    middlewares = (ours,)
         except Exception as fault:
             state.report_fault(fault)
-        return request(session, *args, **kwargs)
+        return request(session, *args, middlewares=middlewares, **kwargs)
 
     return wrapper
 

@@ -156,7 +156,7 @@ class CircuitBreaker(Picklable):
         """
         if not handles_timeout:
             refuse_timeout(self._engine, "admit()", "breaker.call() or breaker.acall()")
-        if attributes is not None and not hasattr(attributes, "keys"):
+        if type(attributes) is not dict and not isinstance(attributes, Mapping | None):
             raise TypeError(f"attributes is a {type(attributes).__name__}; give a dict")
         return Permit(admit(self._engine, attributes))
 

@@ -66,16 +66,16 @@ class Engine:
             name, settings, clock(), self.outbox.post, self.outbox.post_fault, self.in_flight
         )
         self.latency = self.machine.latency
-        self._adopt(settings)
+        self._apply_settings(settings)
         reset_after_fork(self)
 
-    def _adopt(self, settings: Settings) -> None:
+    def _apply_settings(self, settings: Settings) -> None:
         self.settings = settings
         self.outbox.listener, self.totals.in_shadow = settings.on_state_change, settings.shadow
 
     def reconfigure(self, change: Callable[[Settings], Settings]) -> None:
         with self.up_to_date() as now:
-            self._adopt(change(self.settings))
+            self._apply_settings(change(self.settings))
             self.machine.reconfigure(now, self.settings)
 
     # Admission
@@ -148,8 +148,9 @@ class Engine:
     def _over_limit(self, on_worker: bool) -> ConcurrencyLimitError | None:
         limit = self.settings.max_concurrent
         if limit and self._slots_taken() >= limit:
-            # Under a high limit few rejections look, so that the cost of one does not grow.
-            if self.totals.calls[REJECTED] % (1 + limit // 32) == 0:
+            # With many calls in flight few rejections look, so that the cost of one does not grow.
+            rejections = self.totals.calls[REJECTED] + self.totals.shadow_rejections
+            if rejections % (1 + len(self.in_flight) // 32) == 0:
                 self._forget_lost_calls()
             if self._slots_taken() >= limit:
                 return ConcurrencyLimitError(self.name, limit)

@@ -34,15 +34,26 @@ class Permit:
 
     Attributes:
         timeout: The breaker's `timeout`, which an adapter that said `handles_timeout` must apply.
-        judges_results: Whether the breaker has `failure_if`. If not, `succeed` does the same as
-            `record_result`, and needs no result.
+        is_plain: True for most calls: those with no span and no `timeout` or `failure_if`, which
+            are not probes. An adapter may then leave out `active`, and call `succeed` at once.
     """
 
-    __slots__ = ("_call", "_context", "judges_results", "timeout")
+    __slots__ = ("_call", "_context", "is_plain", "timeout")
 
     def __init__(self, call: Call) -> None:
         self._call, self._context, settings = call, copy_context(), call.engine.settings
-        self.timeout, self.judges_results = settings.timeout, settings.failure_if is not None
+        self.timeout = timeout = settings.timeout
+        self.is_plain = (
+            timeout is None
+            and settings.failure_if is None
+            and call.span is None
+            and call.state is not HALF_OPEN
+        )
+
+    @property
+    def judges_results(self) -> bool:
+        """Whether the breaker has `failure_if`. If not, `record_result` never looks at a result."""
+        return self._call.engine.settings.failure_if is not None
 
     @property
     def settled(self) -> bool:
@@ -53,15 +64,12 @@ class Permit:
 
     def active(self) -> AbstractContextManager[None]:
         """A `with` block in which the call's span is current. Send the request inside it."""
-        call = self._call
-        if call.span is None and call.state is not HALF_OPEN:  # It has no span and is no probe.
-            return _NOTHING_TO_ACTIVATE  # type: ignore[no-any-return]
-        return _Active(call)
+        return _NOTHING_TO_ACTIVATE if self.is_plain else _Active(self._call)
 
     def set_attributes(self, attributes: Fields) -> None:
         """Add to the call's span and log record, such as the status of its response."""
-        if (call := self._call).outcome is None:
-            call.attributes = {**call.attributes, **attributes} if call.attributes else attributes
+        if self._call.outcome is None:
+            self._call.add_attributes(attributes)
 
     def pause(self) -> None:
         """Say that the call is waiting on the caller's side, such as for a pooled connection.
@@ -84,9 +92,17 @@ class Permit:
 
     # Verdicts that the caller has made
 
-    def succeed(self) -> None:
-        """Count a success, or a slow call if it took longer than `slow_after`."""
-        self._context.copy().run(self._call.settle, SUCCESS)
+    def succeed(self, attributes: Fields | None = None) -> None:
+        """Count a success, or a slow call if it took longer than `slow_after`.
+
+        `attributes` are as for `set_attributes`.
+        """
+        if (call := self._call).outcome is None:
+            if call.attributes is None:
+                call.attributes = attributes
+            elif attributes:
+                call.add_attributes(attributes)
+            self._context.copy().run(call.settle, SUCCESS)
 
     def fail(
         self,

@@ -15,7 +15,7 @@ StartTimer: TypeAlias = Callable[[float, Callable[[], None]], Callable[[], objec
 """Takes a delay and an action, and returns a function that stops the timer."""
 
 _STATUS_FIELDS = {code: {"rpc.status_code": code.name} for code in StatusCode}
-_OK = _STATUS_FIELDS[StatusCode.OK]
+OK = _STATUS_FIELDS[StatusCode.OK]
 
 # Only these details tell the caller's own cancellation from a server that answers CANCELLED.
 _LOCAL_CANCELS = ("Locally cancelled by application!", "Cancelled upon garbage collection!")
@@ -53,7 +53,6 @@ class GuardedCall:
         start_timer: StartTimer | None,
     ) -> None:
         self.permit = permit = breaker.admit(attributes, handles_timeout=True)
-        self._breaker = breaker  # This keeps it alive, in case its group drops it meanwhile.
         self._failure_codes, self.streams = failure_codes, streams
         self._started = monotonic()  # gRPC's deadlines do not follow the breaker's clock.
         self._callers_details = self.details = details
@@ -128,11 +127,11 @@ class GuardedCall:
         if self._stop_timer is not None:
             self._clear_timer()
         permit = self.permit
-        permit.set_attributes(_OK)
-        if permit.judges_results and not self.streams:
-            permit.record_result(response)
+        if permit.is_plain or self.streams:
+            permit.succeed(OK)
         else:
-            permit.succeed()
+            permit.set_attributes(OK)
+            permit.record_result(response)
 
     def cancelled(self) -> None:
         """It was cancelled on this side, by the caller or by `idle_timeout`."""

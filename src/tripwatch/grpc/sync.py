@@ -11,6 +11,7 @@ from tripwatch import RejectedError
 from tripwatch.adapter import Breakers, recast
 from tripwatch.grpc.channels import ChannelOptions, channel_options, server_fields
 from tripwatch.grpc.errors import CircuitOpenRpcError, ConcurrencyLimitRpcError
+from tripwatch.grpc.guarded_call import OK
 from tripwatch.grpc.inner_channel import InnerChannel
 from tripwatch.grpc.lazy_stream import LazyStream
 from tripwatch.grpc.router import Router, Rules
@@ -25,6 +26,8 @@ def rejected(error: RejectedError) -> RejectedError:
 
 
 def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
+    is_unary = not (uploads or streams)
+
     def intercept(self: "Interceptor", continuation: Any, details: Any, request: Any) -> Any:
         timer = start_timer if streams or (uploads and self._cancels_uploads) else None
         try:
@@ -35,12 +38,20 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
         if guarded is None:
             return continuation(details, request)
         guarded.request = None if uploads else request
+        permit = guarded.permit
         try:
-            with guarded.permit.active():
-                request = watch_requests(request, guarded) if uploads else request
-                rpc = continuation(guarded.details, request)
-                if streams and not hasattr(rpc, "add_done_callback"):
-                    return LazyStream(rpc, guarded, copy_context())
+            if is_unary and permit.is_plain:
+                # Nearly every call ends here, by the shortest way.
+                rpc = continuation(details, request)
+                if not isinstance(rpc, RpcError) and rpc.done() and rpc.exception() is None:
+                    permit.succeed(OK)
+                    return rpc
+            else:
+                with permit.active():
+                    request = watch_requests(request, guarded) if uploads else request
+                    rpc = continuation(guarded.details, request)
+                    if streams and not hasattr(rpc, "add_done_callback"):
+                        return LazyStream(rpc, guarded, copy_context())
             if isinstance(rpc, RpcError) and not isinstance(rpc, grpc.Future):
                 raise rpc  # gRPC returns an inner interceptor's own error as if it were a call.
             if streams or not rpc.done():

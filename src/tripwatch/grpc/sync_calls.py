@@ -18,8 +18,7 @@ def judge_finished(guarded: GuardedCall, rpc: Any) -> None:
         return guarded.cancelled()
     if error is not None:
         return guarded.raised(error)
-    needs_response = guarded.permit.judges_results and not guarded.streams
-    return guarded.returned(rpc.result() if needs_response else None)
+    return guarded.returned(None if guarded.streams else rpc.result())
 
 
 class CallProxy:

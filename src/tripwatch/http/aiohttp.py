@@ -2,8 +2,9 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import cache, partial
+from time import monotonic
 from typing import Any
 
 import tripwatch
@@ -12,6 +13,7 @@ from tripwatch.http import internals
 from tripwatch.http.exchange import (
     FAILURE_STATUSES,
     LATE_BODY,
+    STATUS,
     Exchange,
     Key,
     Proxy,
@@ -25,8 +27,6 @@ with needs_extra("aiohttp"):
 
 __all__ = ["BreakerMiddleware", "CircuitOpenError", "ConcurrencyLimitError", "is_guarded"]
 
-# The attribute of a request that lists the breakers which have admitted it, so none counts twice.
-_ADMITTED_BY = "tripwatch_breakers"
 _IN_MEMORY = (bytes, aiohttp.BytesPayload)
 
 
@@ -49,6 +49,9 @@ class ConcurrencyLimitError(_Rejection, tripwatch.ConcurrencyLimitError):
     """Both a `tripwatch.ConcurrencyLimitError` and an `aiohttp.ClientConnectorError`."""
 
 
+_REJECTIONS = CircuitOpenError, ConcurrencyLimitError
+
+
 class BreakerMiddleware:
     """A client middleware that sends each request through a breaker.
 
@@ -69,57 +72,52 @@ class BreakerMiddleware:
         failure_statuses: Collection[int] = FAILURE_STATUSES,
     ) -> None:
         self._router = Router(breakers, key, failure_statuses)
+        self._attribute = f"tripwatch_{id(breakers)}"
 
-    async def __call__(
+    def __call__(
         self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        breakers, outer = self._router.breakers, getattr(request, _ADMITTED_BY, ())
-        if breakers in outer:
-            return await handler(request)
-        setattr(request, _ADMITTED_BY, (*outer, breakers))
-        try:
-            return await send_guarded(self._router, _raise, request, handler)
-        finally:
-            setattr(request, _ADMITTED_BY, outer)
+    ) -> Awaitable[aiohttp.ClientResponse]:
+        # The request keeps the coroutine that guards it, so that no breaker counts it twice.
+        if (outer := getattr(request, self._attribute, None)) is not None and outer.cr_running:
+            return handler(request)
+        sending = send_guarded(self._router, _raise, request, handler)
+        setattr(request, self._attribute, sending)
+        return sending
 
 
 async def send_guarded(
-    router: Router,
-    on_fault: Callable[[Exception], None],
-    request: aiohttp.ClientRequest,
-    handler: aiohttp.ClientHandlerType,
-) -> aiohttp.ClientResponse:
-    """Call `handler` through the breaker that `router` chooses. Our own errors go to `on_fault`."""
+    router: Router, on_fault: Callable[[Exception], None], request: Any, handler: Any
+) -> Any:
+    """Call `handler` through the breaker that `router` chooses. Our own errors go to `on_fault`.
+
+    aiohttp is so quick that an `Exchange` adds much to it, so the usual request has none.
+    """
     try:
         url = request.url
-        exchange = _Exchange(router, request, request.method, url.scheme, url.host, url.port)
-        # Most requests need neither hooks nor a timer, which would double our cost.
-        is_plain = (
-            exchange.timeout is None
-            and isinstance(request.body, _IN_MEMORY)
-            and not internals.must_wait_for_pool(request)
-        )
+        permit = router.admit(_REJECTIONS, request, request.method, url.scheme, url.host, url.port)
+        is_plain = permit.is_plain and internals.is_sent_at_once(request)
+        began, exchange = monotonic(), None if is_plain else _Exchange(router, permit)
     except tripwatch.RejectedError:
         raise
     except Exception as fault:
         on_fault(fault)
         return await handler(request)
     try:
-        with exchange.permit.active():
-            response = await (
-                handler(request) if is_plain else _send_watched(request, handler, exchange)
-            )
+        response = await (
+            _send_watched(request, handler, exchange) if exchange else handler(request)
+        )
     except BaseException as error:
         try:
-            exchange.record_error(error)
+            (exchange or _Exchange(router, permit, began)).record_error(error)
         except Exception as fault:
             on_fault(fault)
         raise
     try:
-        if response.content.is_eof():
-            exchange.record_head(response, response.status, response.headers, True)
+        status = response.status
+        if is_plain and response.content.is_eof() and status not in router.failure_statuses:
+            permit.succeed({STATUS: status})
         else:
-            _follow_body(response, exchange)
+            _follow(response, exchange or _Exchange(router, permit, began))
     except Exception as fault:
         on_fault(fault)
     return response
@@ -135,8 +133,6 @@ def is_guarded(session: aiohttp.ClientSession) -> bool:
 
 
 class _Exchange(Exchange):
-    rejections = CircuitOpenError, ConcurrencyLimitError
-
     def judge(self, error: Exception) -> None:
         is_timeout = isinstance(error, TimeoutError)
         # The bare `ClientConnectionError` means that the session was closed.
@@ -164,10 +160,13 @@ async def _send_watched(
         # A session takes trace configs only when it is made, so this request gets its own trace.
         traces.append(Trace(request.session, _POOL_EVENTS, exchange))  # type: ignore[arg-type]
     try:
-        async with asyncio.timeout(exchange.timeout) as deadline:
-            return await handler(request)
+        with exchange.permit.active():
+            if exchange.timeout is None:
+                return await handler(request)
+            async with asyncio.timeout(exchange.timeout) as deadline:
+                return await handler(request)
     except TimeoutError as error:
-        if not deadline.expired():
+        if exchange.timeout is None or not deadline.expired():
             raise
         raise aiohttp.ServerTimeoutError(f"no response in {exchange.timeout} s") from error
     finally:
@@ -207,11 +206,12 @@ class _UploadWriter(Proxy):
 # The response body
 
 
-def _follow_body(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
-    connection = response.connection
+def _follow(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
+    is_complete = response.content.is_eof()
+    connection = None if is_complete else response.connection
     if connection and exchange.timeout is not None:
         _limit_body(response, connection, exchange)
-    exchange.record_head(response, response.status, response.headers, False)
+    exchange.record_head(response, response.status, response.headers, is_complete)
     if exchange.awaits_body and connection:
         _watch_body(response, connection, exchange)
 

@@ -10,7 +10,15 @@ from weakref import WeakSet
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
-from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router, shorter
+from tripwatch.http.exchange import (
+    FAILURE_STATUSES,
+    STATUS,
+    Exchange,
+    Key,
+    Rejection,
+    Router,
+    shorter,
+)
 
 with needs_extra("botocore"):
     from botocore import exceptions as aws_errors
@@ -48,6 +56,9 @@ class CircuitOpenError(_Rejection, tripwatch.CircuitOpenError):
 
 class ConcurrencyLimitError(_Rejection, tripwatch.ConcurrencyLimitError):
     """Both a `tripwatch.ConcurrencyLimitError` and botocore's `EndpointConnectionError`."""
+
+
+_REJECTIONS = CircuitOpenError, ConcurrencyLimitError
 
 
 def guard_client(client: AnyClient, breakers: Breakers, *, key: Key | None = None) -> AnyClient:
@@ -92,9 +103,10 @@ class Handlers:
 
     def admit(self, request: Any, operation_name: str, **_: object) -> None:
         url = urlsplit(request.url)
-        attempt = _Attempt(
-            self._router, request, request.method, url.scheme, url.hostname, url.port
+        permit = self._router.admit(
+            _REJECTIONS, request, request.method, url.scheme, url.hostname, url.port
         )
+        attempt = _Attempt(self._router, permit)
         attempt.operation = operation_name
         attempt.pause()  # In the "adaptive" retry mode, botocore may now hold the request back.
         request.context[self.context_key] = attempt
@@ -117,7 +129,7 @@ class Handlers:
         # S3 can send an error under the status 200, and only the parsed status says so.
         elif (status := parsed_response["ResponseMetadata"]["HTTPStatusCode"]) >= 300:
             kind = self._errors.from_code(parsed_response.get("Error", {}).get("Code"))
-            attempt.permit.set_attributes({"http.response.status_code": status})
+            attempt.permit.set_attributes({STATUS: status})
             attempt.permit.record_error(kind(parsed_response, attempt.operation))
         else:
             return  # Only `after-call` gives the body of a good response.
@@ -133,7 +145,6 @@ class Handlers:
 
 
 class _Attempt(Exchange):
-    rejections = CircuitOpenError, ConcurrencyLimitError
     operation: str
     connect_timeout: float | None = None
     read_timeout: float | None = None

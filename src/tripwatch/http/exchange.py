@@ -19,6 +19,7 @@ from tripwatch import (
     CircuitBreaker,
     CircuitOpenError,
     ConcurrencyLimitError,
+    Permit,
     RejectedError,
 )
 from tripwatch.adapter import (
@@ -33,8 +34,10 @@ from tripwatch.adapter import (
 )
 
 FAILURE_STATUSES = frozenset(filter(is_http_failure, range(100, 1000)))
+STATUS = "http.response.status_code"
 LATE_BODY = "the body did not come within the breaker's timeout"
 
+Rejections: TypeAlias = tuple[type[CircuitOpenError], type[ConcurrencyLimitError]]
 Key: TypeAlias = Callable[[Any], Hashable]
 """Takes the client's own request object, and returns the key of a group's member."""
 
@@ -103,9 +106,36 @@ class Router:
                 "give one such as {502, 503, 504}"
             )
         self.breakers: Any = breakers
-        self.key = key
-        self.breaker = breakers if isinstance(breakers, CircuitBreaker) else None
+        self._key, self._is_group = key, isinstance(breakers, BreakerGroup)
         self.failure_statuses = frozenset(failure_statuses)
+
+    def admit(
+        self,
+        rejections: Rejections,
+        request: object,
+        method: str | None,
+        scheme: str,
+        host: str | None,
+        port: int | None,
+    ) -> Permit:
+        """Ask the request's breaker. A rejection is raised as one of the client's `rejections`."""
+        key, attributes = _describe(method, scheme, host, port)
+        breaker: CircuitBreaker = self.breakers
+        if self._is_group:
+            breaker = self.breakers[key if self._key is None else self._key(request)]
+        try:
+            return breaker.admit(attributes, handles_timeout=True)
+        except RejectedError as rejection:
+            raise _for_client(rejection, rejections, request, attributes) from None
+
+
+def _for_client(
+    rejection: RejectedError, kinds: Rejections, request: object, attributes: Fields
+) -> Any:
+    error: Any = recast(rejection, *kinds)
+    error.request = request
+    error.host, error.port = attributes["server.address"], attributes["server.port"]
+    return error
 
 
 @lru_cache(maxsize=1024)
@@ -123,41 +153,14 @@ def _describe(
 
 
 class Exchange:
-    """One admitted request. Making it raises the client's kind of rejection if it may not go.
-
-    Each client has a subclass, which names its rejections and knows its timeouts.
-    """
-
-    rejections: tuple[type[CircuitOpenError], type[ConcurrencyLimitError]]
+    """One admitted request. Each client has a subclass, which knows its timeouts."""
 
     is_paused = False
     awaits_body = False
 
-    def __init__(
-        self,
-        router: Router,
-        request: object,
-        method: str | None,
-        scheme: str,
-        host: str | None,
-        port: int | None,
-    ) -> None:
-        key, attributes = _describe(method, scheme, host, port)
-        # The breaker is kept, since its group may drop it while the request is under way.
-        self._breaker = breaker = (
-            router.breaker or router.breakers[key if router.key is None else router.key(request)]
-        )
-        try:
-            self.permit = permit = breaker.admit(attributes, handles_timeout=True)
-        except RejectedError as rejection:
-            raise self._recast(rejection, request, attributes) from None
-        self.timeout, self._router, self._waiting_since = permit.timeout, router, monotonic()
-
-    def _recast(self, rejection: RejectedError, request: object, attributes: Fields) -> Any:
-        error: Any = recast(rejection, *self.rejections)
-        error.request = request
-        error.host, error.port = attributes["server.address"], attributes["server.port"]
-        return error
+    def __init__(self, router: Router, permit: Permit, since: float | None = None) -> None:
+        self.permit, self.timeout, self._router = permit, permit.timeout, router
+        self._waiting_since = since or monotonic()
 
     @property
     def waited(self) -> float:
@@ -219,12 +222,12 @@ class Exchange:
     ) -> None:
         """Judge the status and headers. `awaits_body` then says whether the body will decide."""
         permit = self.permit
-        permit.set_attributes({"http.response.status_code": status})
+        permit.set_attributes({STATUS: status})
         if status in self._router.failure_statuses:
             permit.fail(None, retry_after(headers), error_type=str(status))
             return
         is_final = is_complete or status == 101  # What follows an upgrade is not HTTP.
-        if permit.judges_results:
+        if not permit.is_plain and permit.judges_results:
             permit.record_result(response, retry_after=retry_after(headers), final=is_final)
             self.awaits_body = not permit.settled
         elif is_final:

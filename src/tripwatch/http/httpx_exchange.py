@@ -7,9 +7,8 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from tripwatch import CircuitOpenError, ConcurrencyLimitError
 from tripwatch.http import internals
-from tripwatch.http.exchange import LATE_BODY, Exchange, Proxy, Router, shorter
+from tripwatch.http.exchange import LATE_BODY, Exchange, Proxy, Rejections, Router, shorter
 
 # HTTP/2 sends this many bytes of an upload before it must wait for the server to ask for more.
 _HTTP2_WINDOW = 65_535
@@ -18,9 +17,7 @@ _HTTP2_WINDOW = 65_535
 class Library:
     """One of the two packages, and the classes that must derive from its own."""
 
-    def __init__(
-        self, module: Any, rejections: tuple[type[CircuitOpenError], type[ConcurrencyLimitError]]
-    ) -> None:
+    def __init__(self, module: Any, rejections: Rejections) -> None:
         self.module, self.rejections = module, rejections
         streams = module.SyncByteStream, module.AsyncByteStream
         self.upload: Any = type("Upload", (_Upload, *streams), {})
@@ -35,8 +32,9 @@ class HttpxExchange(Exchange):
     """In its `with` block, the request carries timeouts and an upload that report to it."""
 
     def __init__(self, router: Router, library: Library, request: Any) -> None:
-        self.rejections, url = library.rejections, request.url
-        super().__init__(router, request, request.method, url.scheme, url.host, url.port)
+        url, kinds = request.url, library.rejections
+        permit = router.admit(kinds, request, request.method, url.scheme, url.host, url.port)
+        super().__init__(router, permit)
         self._library, self._request = library, request
 
     def __enter__(self) -> None:

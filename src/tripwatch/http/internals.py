@@ -52,10 +52,18 @@ def middlewares_of(session: Any) -> Iterable[object]:
 
 
 def must_wait_for_pool(request: Any) -> bool:
-    connector = request._session._connector
-    if connector._limit_per_host:  # The key is costly to build, and only this limit needs it.
-        return bool(connector._available_connections(request.connection_key) <= 0)
-    return bool(0 < connector._limit <= len(connector._acquired))
+    connector = request.session.connector
+    return bool(connector._available_connections(request.connection_key) <= 0)
+
+
+def is_sent_at_once(request: Any) -> bool:
+    """A quick test that a request has all its body in memory, and will not wait for the pool."""
+    connector, body = request._session._connector, request._body
+    return (
+        (not body or type(getattr(body, "_value", body)) is bytes)
+        and not connector._limit_per_host
+        and not 0 < connector._limit <= len(connector._acquired)
+    )
 
 
 def traces_of(request: Any) -> list[Any]:

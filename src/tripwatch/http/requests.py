@@ -32,6 +32,9 @@ class ConcurrencyLimitError(_Rejection, tripwatch.ConcurrencyLimitError):
     """Both a `tripwatch.ConcurrencyLimitError` and a `requests.ConnectionError`."""
 
 
+_REJECTIONS = CircuitOpenError, ConcurrencyLimitError
+
+
 class BreakerAdapter(HTTPAdapter):
     """An `HTTPAdapter` that sends each request through a breaker. Mount it on a session.
 
@@ -95,7 +98,8 @@ def send_guarded(
         port = url.port
     except ValueError as error:
         raise requests.exceptions.InvalidURL(error, request=request) from error
-    exchange = _Exchange(router, request, request.method, url.scheme, url.hostname, port)
+    permit = router.admit(_REJECTIONS, request, request.method, url.scheme, url.hostname, port)
+    exchange = _Exchange(router, permit)
     exchange.callers_timeout = timeout
     body, token = request.body, hooks.current_exchange.set(exchange)
     try:
@@ -114,7 +118,6 @@ def send_guarded(
 
 
 class _Exchange(Exchange):
-    rejections = CircuitOpenError, ConcurrencyLimitError
     callers_timeout: Any
 
     def judge(self, error: Exception) -> None:

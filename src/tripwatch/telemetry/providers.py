@@ -27,9 +27,9 @@ class Traces:
         self.tracer: Tracer | None = None
         self._is_known = False
         if provider is not None:
-            self._adopt(provider.get_tracer(SCOPE))
+            self._use(provider.get_tracer(SCOPE))
 
-    def _adopt(self, tracer: Tracer) -> None:
+    def _use(self, tracer: Tracer) -> None:
         if not isinstance(tracer, ProxyTracer):
             self.tracer = None if isinstance(tracer, NoOpTracer) else tracer
             self._is_known = True
@@ -46,7 +46,7 @@ class Traces:
     def find(self) -> Tracer | None:
         """The tracer, or None while spans go nowhere."""
         if not self._is_known and type(found := _get_global_tracer(SCOPE)) is not ProxyTracer:
-            self._adopt(found)
+            self._use(found)
         return self.tracer
 
 

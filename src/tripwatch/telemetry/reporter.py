@@ -112,14 +112,11 @@ class CallReporter:
         if call.span is not None:
             ending = self._ending(call, outcome, error_type, error)
             self._emitter.end_span(call.span, ending, outcome in _ERRORS)
-        logs = self._logs
         # This is the first test of `logger_for`, whose call would add a fortieth to a good call.
-        if (
-            outcome is SUCCESS
-            and logs.lowest > DEBUG
-            and logs.wrapper is get_config()["wrapper_class"]
-        ):
-            return
+        logs = self._logs
+        if outcome is SUCCESS and logs.lowest > DEBUG:  # noqa: SIM102
+            if logs.wrapper is get_config()["wrapper_class"]:
+                return
         # A failed probe is told by the record of its round, of which few are above DEBUG.
         level = DEBUG if outcome in _ROUTINE or call.state is HALF_OPEN else INFO
         try:
