@@ -1,8 +1,10 @@
 import asyncio
 import concurrent.futures
 import functools
+import gc
 import inspect
-from contextlib import contextmanager
+import io
+from contextlib import asynccontextmanager, contextmanager
 
 import pytest
 from opentelemetry.trace import get_current_span
@@ -95,14 +97,60 @@ async def test_generators_behind_call_or_another_decorator_are_judged_by_iterati
     assert counts(breaker) == {"failure": 2, "ignored": 1}
 
 
-def test_a_context_manager_made_from_a_generator_still_works(make_breaker):
-    @make_breaker()
-    @contextmanager
-    def connection():
-        yield "connection"
+@contextmanager
+def connection(error=None):
+    if error:
+        raise error
+    yield "connection"
 
-    with connection() as got:
+
+@asynccontextmanager
+async def async_connection(wait=0):
+    await asyncio.sleep(wait)
+    yield "connection"
+
+
+def test_a_returned_context_manager_is_judged_as_it_is_entered(make_breaker, clock):
+    breaker = make_breaker(slow_after=1)
+    manager = breaker(connection)()
+    clock.advance(5)
+    assert counts(breaker) == {}
+    with pytest.raises(KeyError), manager as got:
+        raise KeyError(got)
+    with pytest.raises(OSError), breaker.call(connection, OSError()):
+        pass
+    breaker.call(connection)
+    assert got == "connection"
+    assert counts(breaker) == {"success": 1, "failure": 1, "ignored": 1}
+
+
+async def test_entering_an_async_context_manager_has_the_timeout(make_breaker):
+    breaker = make_breaker(timeout=0.5)
+    async with breaker.call(async_connection) as got:
         assert got == "connection"
+    with pytest.raises(TimeoutError):
+        async with breaker.call(async_connection, 60):
+            pass
+    assert counts(breaker) == {"success": 1, "timeout": 1}
+
+
+def test_a_context_manager_that_is_also_a_result_is_returned_as_it_is(make_breaker):
+    breaker, file = make_breaker(), io.BytesIO()
+    assert breaker.call(lambda: file) is file and counts(breaker) == {"success": 1}
+
+
+def test_a_returned_context_manager_still_decorates(make_breaker):
+    assert make_breaker().call(connection)(lambda: 1)() == 1
+
+
+async def test_asyncio_still_logs_a_returned_futures_lost_error(make_breaker):
+    breaker, logged = make_breaker(), []
+    asyncio.get_running_loop().set_exception_handler(lambda _, what: logged.append(what["message"]))
+    breaker.call(asyncio.Future).set_exception(OSError())
+    await asyncio.sleep(0)
+    gc.collect()
+    assert counts(breaker) == {"failure": 1}
+    assert logged == ["Future exception was never retrieved"]
 
 
 async def test_the_calls_span_is_current_while_guarded_code_runs(make_breaker, signals):

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -13,7 +14,7 @@ from tests.contract import call_spans
 from tests.http.server import Handler
 from tests.http.test_blame import usually_takes
 from tests.support import counts, fail
-from tripwatch import BreakerGroup, CircuitOpenError
+from tripwatch import BreakerGroup, CircuitBreaker, CircuitOpenError
 from tripwatch.http.botocore import guard_client, is_guarded
 
 OBJECT = {"Bucket": "bucket", "Key": "key"}
@@ -207,3 +208,26 @@ def test_a_shadow_breaker_changes_nothing(aws_client, server, make_breaker):
 def test_anything_but_a_client_is_refused(make_breaker):
     with pytest.raises(TypeError, match=r"resource\.meta\.client"):
         guard_client("s3", make_breaker())
+
+
+@pytest.mark.parametrize(
+    ("method", "state"), [("receive_message", "closed"), ("purge_queue", "open")]
+)
+def test_long_polls_are_no_hang(aws_client, server, clock, method, state):
+    breaker = CircuitBreaker("sqs", clock=clock)
+    client = guard_client(aws_client("sqs"), breaker)
+    for _ in range(10):
+        breaker.admit().succeed()
+    states = []
+
+    def wait_beside_another_poll(**_):
+        clock.advance(0.4)
+        states.append(breaker.state)
+        if len(states) < 20:
+            getattr(client, method)(QueueUrl=server.url)
+
+    client.meta.events.register_last("before-send", wait_beside_another_poll)
+    server.does(Handler.read_upload, partial(Handler.reply, body=b"{}"))
+    with suppress(CircuitOpenError):
+        getattr(client, method)(QueueUrl=server.url)
+    assert states[-1] == state

@@ -1,8 +1,11 @@
 """The manual's recipes for boto3, OpenAI and Anthropic, with the real SDKs and default breakers."""
 
+import gzip
 from contextlib import suppress
 
 import anthropic
+import httpx
+import httpx2
 import openai
 import pytest
 
@@ -98,6 +101,54 @@ def test_a_guarded_client_counts_each_attempt_and_its_rejection_is_recognised(pa
         ask(client.with_options(max_retries=0))
     assert isinstance(caught.value.__cause__, CircuitOpenError)
     assert fallback(Default("later"))(ask)(client.with_options(max_retries=0)) == "later"
+
+
+@pytest.mark.parametrize(
+    ("sdk", "kind", "outcome"),
+    [
+        (openai, "server_error", "failure"),
+        (openai, "invalid_request_error", "success"),
+        (anthropic, "overloaded_error", "failure"),
+        (anthropic, "invalid_request_error", "success"),
+    ],
+)
+def test_a_guarded_client_sees_an_error_event(page, sdk, kind, outcome):
+    error = {"error": {"message": "no", "type": kind}}
+    client, server, ask, events = {
+        openai: (page.gpt, page.first_server, ask_gpt, [*openai_events("a"), error]),
+        anthropic: (page.claude, page.second_server, ask_claude, [{"type": "error", **error}]),
+    }[sdk]
+    server.answer = streams(*events)
+    with pytest.raises(sdk.APIError):
+        ask(client)
+    assert counts(member(page.llms, server)) == {outcome: 1}
+
+
+def test_a_model_that_writes_about_an_error_is_healthy(page):
+    page.first_server.answer = streams(*openai_events('{"error": {"type": "server_error"}}'))
+    assert ask_gpt(page.gpt)
+    assert counts(member(page.llms, page.first_server)) == {"success": 1}
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2])
+@pytest.mark.parametrize(
+    ("content_type", "outcome"), [("text/event-stream", "failure"), ("text/plain", "success")]
+)
+@pytest.mark.parametrize("encoding", ["identity", "gzip"])
+async def test_an_error_event_counts_only_in_an_event_stream(
+    server, make_breaker, library, content_type, outcome, encoding
+):
+    event, breaker = (
+        b'event: error\ndata: {"type":"error","code":"server_error"}\n\n',
+        make_breaker(),
+    )
+    headers = {"Content-Type": content_type, "Content-Encoding": encoding}
+    server.replies(200, gzip.compress(event) if encoding == "gzip" else event, headers)
+    with guard_client(library.Client(verify=False), breaker) as client:
+        assert client.get(server.url).content == event
+    async with guard_client(library.AsyncClient(verify=False), breaker) as client:
+        assert (await client.get(server.url)).content == event
+    assert counts(breaker) == {outcome: 2}
 
 
 async def test_async_clients_are_guarded_alike(page, make_breaker):

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from tripwatch.breaker.call import Call, admit
 from tripwatch.breaker.engine import Engine
+from tripwatch.breaker.managers import GuardedManager, is_lazy_manager
 from tripwatch.breaker.permit import Permit
 from tripwatch.breaker.streams import guard_async_generator, guard_generator
 from tripwatch.breaker.timeouts import Deadline, refuse_timeout, run_on_worker
@@ -139,6 +140,8 @@ async def arun(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict
 def _is_lazy(kind: type) -> bool:
     if kind in (GeneratorType, AsyncGeneratorType) or issubclass(kind, (Coroutine, *_FUTURES)):
         return True
+    if is_lazy_manager(kind):
+        return True
     if len(_finished_kinds) >= 512:  # Mocks make a class for each instance.
         _finished_kinds.clear()
     _finished_kinds.add(kind)
@@ -159,6 +162,8 @@ def _follow(call: Call, fn: Function, result: Any) -> Any:
         _refuse_if_timed(permit, "a returned future", "a function that waits for it")
         result.add_done_callback(partial(_judge_future, permit))
         return result
+    if is_lazy_manager(type(result)):
+        return GuardedManager(permit, result)
     if isinstance(result, AsyncGeneratorType):
         return guard_async_generator(lambda: (permit, result))()
     if is_kind(inspect.unwrap(fn), inspect.isgeneratorfunction):
@@ -169,11 +174,13 @@ def _follow(call: Call, fn: Function, result: Any) -> Any:
 
 
 def _judge_future(permit: Permit, future: Any) -> None:
-    error = asyncio.CancelledError() if future.cancelled() else future.exception()
-    if error is None:
-        permit.record_result(future.result())
-    else:
+    if future.cancelled():
+        permit.record_error(asyncio.CancelledError())
+    # After `exception()`, asyncio would not log an error that nobody awaits.
+    elif (error := getattr(future, "_exception", None) or future.exception()) is not None:
         permit.record_error(error)
+    else:
+        permit.record_result(future.result())
 
 
 def is_kind(fn: object, test: Callable[[object], bool]) -> bool:

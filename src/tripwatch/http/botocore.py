@@ -40,6 +40,9 @@ EVENTS = {
 }
 """Each event's method of `Handlers`."""
 
+# A healthy server leaves these unanswered while it has no work to give.
+_LONG_POLLS = {"GetActivityTask", "PollForActivityTask", "PollForDecisionTask", "ReceiveMessage"}
+
 _guarded: WeakSet[object] = WeakSet()
 
 
@@ -107,7 +110,7 @@ class Handlers:
             _REJECTIONS, request, request.method, url.scheme, url.hostname, url.port
         )
         attempt = _Attempt(self._router, permit)
-        attempt.operation = operation_name
+        attempt.operation, attempt.is_long_poll = operation_name, operation_name in _LONG_POLLS
         attempt.pause()  # In the "adaptive" retry mode, botocore may now hold the request back.
         request.context[self.context_key] = attempt
 

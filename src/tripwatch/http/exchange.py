@@ -157,6 +157,7 @@ class Exchange:
 
     is_paused = False
     awaits_body = False
+    is_long_poll = False
 
     def __init__(self, router: Router, permit: Permit, since: float | None = None) -> None:
         self.permit, self.timeout, self._router = permit, permit.timeout, router
@@ -177,7 +178,7 @@ class Exchange:
     def resume(self) -> None:
         self.is_paused = False
         self._waiting_since = monotonic()
-        self.permit.resume()
+        self.permit.resume(may_be_silent=self.is_long_poll)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """One request through httpx or httpx2, which have the same interface but share no class."""
 
+import re
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
 from functools import partial
@@ -12,6 +13,12 @@ from tripwatch.http.exchange import LATE_BODY, Exchange, Proxy, Rejections, Rout
 
 # HTTP/2 sends this many bytes of an upload before it must wait for the server to ask for more.
 _HTTP2_WINDOW = 65_535
+# OpenAI and Anthropic report a server's fault in the middle of a stream with such an event.
+_ERROR_EVENT = re.compile(
+    rb'"error"\s*[:,][^\n]{0,500}?"(?:type|code)"\s*:\s*'
+    rb'"((?:api|overloaded|rate_limit|server|timeout)_error|rate_limit_exceeded)"'
+)
+_EVENT_ENDS = b"\n\n", b"\r\n"
 
 
 class Library:
@@ -92,13 +99,25 @@ class HttpxExchange(Exchange):
         except Exception as error:
             self.record_error(error)
             raise
-        return decoded if isinstance(decoded, bytes) else self.watch(decoded)  # httpx2's is lazy.
+        if not isinstance(decoded, bytes):
+            return self.watch(decoded)  # httpx2's is lazy.
+        if decoded[-2:] in _EVENT_ENDS:
+            self.check_events(decoded)
+        return decoded
+
+    def check_events(self, chunk: bytes) -> None:
+        """Call this for a chunk that ends as a server-sent event does."""
+        if (error := _ERROR_EVENT.search(chunk)) and (response := self._response()):  # noqa: SIM102
+            if response.headers.get("Content-Type", "").startswith("text/event-stream"):
+                self.permit.fail(error_type=error[1].decode())
 
     def watch(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         try:
             for chunk in chunks:
                 if self.timeout is not None:
                     self.timeouts.note_chunk()
+                if chunk[-2:] in _EVENT_ENDS:
+                    self.check_events(chunk)
                 yield chunk
         except BaseException as error:
             self.record_error(error)
@@ -218,6 +237,8 @@ class _Body(Proxy):
             async for chunk in chunks:
                 if self._exchange.timeout is not None:
                     self._exchange.timeouts.note_chunk()
+                if chunk[-2:] in _EVENT_ENDS:
+                    self._exchange.check_events(chunk)
                 yield chunk
         except BaseException as error:
             self._exchange.record_error(error)
