@@ -262,7 +262,7 @@ def test_it_refuses_to_be_combined():
 
 
 def test_each_call_that_was_taken_for_a_success_is_given_back_once():
-    calls = Calls()
+    calls = Calls(served=0)
     calls.play("FFFF")
     first, *_, last = calls.begin(5)
     calls.fail([last, first])
@@ -280,7 +280,7 @@ def test_each_call_that_was_taken_for_a_success_is_given_back_once():
 
 
 def test_a_failure_just_before_an_ignored_call_counts_once():
-    calls = Calls()
+    calls = Calls(served=0)
     first, second = calls.begin(2)
     calls.counter.ignored(second, calls.newest)
     calls.fail([first])

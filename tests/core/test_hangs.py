@@ -52,6 +52,10 @@ def test_it_lasts_from_the_oldest_call_that_began_after_the_last_success():
     assert began == [100, 102]
 
 
+def test_new_calls_are_timed_from_the_first_call_that_waits():
+    assert proved_at(calls(1, (*[101] * 8, 102, 102.25, 102.5))) == 104.5
+
+
 def test_no_call_is_looked_at_until_the_next_check_could_be_too_late():
     assert find_hang(Silence(99, 0, []), None, 101.5, HANG_TIME) == (inf, inf)
     assert find_hang(Silence(99, 0, []), calls(), 102, HANG_TIME) == (100, 104.5)
@@ -65,7 +69,8 @@ def test_a_paused_call_shows_demand_but_does_not_wait():
     ):
         in_flight = calls(waiting)
         setattr(in_flight[index], field, value)
-        assert proved_at(in_flight) == expected
+        found = find_hang(Silence(99, 0, []), in_flight, 200, HANG_TIME)
+        assert found == (inf if expected == inf else 100, expected)
 
 
 @pytest.mark.parametrize("index", [0, -1])

@@ -16,7 +16,7 @@ def end_silence(latency, now, length, took):
 
 
 def test_the_usual_call_is_assumed_until_one_is_measured():
-    assert pace_after().usual == 0.2
+    assert (pace_after().usual, pace_after().unanswered) == (0.2, 0)
     assert pace_after(3).usual == 3
     assert pace_after(*range(1, 11)).usual == 5.5
 

@@ -168,6 +168,33 @@ def test_a_paused_call_is_timed_from_its_restart():
     assert (rig.wait(1).state, rig.wait(0.5).state) == ("half_open", "open")
 
 
+def test_a_call_that_waits_anew_is_the_last_to_become_overdue_and_an_ignored_one_never():
+    rig = Rig(slow_after=1)
+    first, second = rig.start(), rig.start()
+    rig.resume(first)
+    assert list(rig.machine.watched) == [second, first]
+    rig.ignore(second)
+    assert list(rig.machine.watched) == [first]
+
+
+@pytest.mark.parametrize(("waited", "is_paused"), [(0.5, False), (1, False), (5, True)])
+def test_a_first_item_in_time_is_a_success_after_that_wait(waited, is_paused):
+    rig = Rig(slow_after=1, trip=ConsecutiveFailures(1))
+    stream = rig.start()
+    if is_paused:
+        rig.pause(stream)
+    rig.wait(waited).deliver(stream)
+    latency = rig.machine.latency
+    assert stream.first_item_after == latency.average == (0 if is_paused else waited)
+    assert (rig.state, latency.last_success) == ("closed", rig.now)
+
+
+def test_a_quick_first_item_frees_its_probes_slot():
+    rig = Rig(probes=2).ready()
+    rig.deliver(rig.start())
+    assert not rig.machine.phase.probe_slots
+
+
 def test_a_restart_watches_no_call_that_cannot_become_overdue():
     untimed, moved_on = Rig(), Rig(slow_after=1)
     tickets = untimed.start(), moved_on.start()
@@ -372,6 +399,7 @@ def test_admission_may_be_skipped_only_while_closed_and_not_ramping():
 
 def test_a_success_may_be_skipped_only_while_it_would_change_nothing():
     rig = Rig()
+    assert rig.machine.ignores_successes is False
     for _ in range(10):  # Until then, each success has more weight in the latency average.
         rig.succeed()
         assert rig.machine.ignores_successes is False

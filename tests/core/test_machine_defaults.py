@@ -270,6 +270,19 @@ def test_a_call_that_waits_long_just_after_a_hang_is_a_long_poll_for_good(begins
     assert rig.machine.latency.hang_time(rig.now + 10**6) == hang_time
 
 
+def test_a_long_wait_for_a_first_item_is_normal_too():
+    rig = default()
+    stream = rig.start()
+    rig.wait(8).deliver(stream)
+    assert rig.machine.latency.hang_time(rig.now) == 16
+
+
+def test_calls_that_timed_out_count_among_those_that_wait():
+    rig = hung().wait(0.5)
+    rig.fail(rig.calls[0])
+    assert rig.wait(60).state == "open"
+
+
 def test_a_long_wait_after_any_other_outage_is_forgotten():
     rig = default(probes=1).recovered()
     call = rig.start()
