@@ -113,6 +113,25 @@ def test_a_bad_file_changes_nothing_and_is_logged_once(follow, signals, content,
     assert settings(loaded["a"], "probes") == (4,)
 
 
+def test_the_last_breakers_table_can_be_taken_out(follow):
+    loaded, save = follow("[defaults]\nprobes = 5\n[breakers.a]\nprobes = 3")
+    save("[defaults]\nprobes = 5")
+    assert settings(loaded["a"], "probes") == (5,)
+
+
+def test_with_no_logging_configured_a_change_is_still_printed(path):
+    path.write_text("[breakers.a]\nshadow = true")
+    code = f"""
+        from tripwatch.config.loader import Loaded, Loader
+        loader = Loader({str(path)!r}, {{}}, loaded := Loaded())
+        loader.load()
+        with open({str(path)!r}, "w") as file:
+            file.write("[breakers.a]")
+        loader.look(), loader.look()
+    """
+    assert "[breakers.a] shadow is now False" in run_python(code).stderr
+
+
 def test_a_key_that_is_taken_out_returns_to_the_defaults_and_then_to_the_code(follow):
     tables = '[groups.g]\n{0}\n[breakers.a]\n{0}\n[breakers."g/x*"]\n{0}\n'
     loaded, save = follow("[defaults]\nprobes = 4\n" + tables.format("probes = 5"), probes=3)

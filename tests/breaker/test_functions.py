@@ -4,7 +4,7 @@ import functools
 import gc
 import inspect
 import io
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 import pytest
 from opentelemetry.trace import get_current_span
@@ -134,9 +134,15 @@ async def test_entering_an_async_context_manager_has_the_timeout(make_breaker):
     assert counts(breaker) == {"success": 1, "timeout": 1}
 
 
-def test_a_context_manager_that_is_also_a_result_is_returned_as_it_is(make_breaker):
-    breaker, file = make_breaker(), io.BytesIO()
-    assert breaker.call(lambda: file) is file and counts(breaker) == {"success": 1}
+class Lease:
+    def __enter__(self): ...
+    def __exit__(self, *error): ...
+
+
+@pytest.mark.parametrize("result", [io.BytesIO(), Lease(), nullcontext()])
+def test_any_other_context_manager_is_returned_as_it_is(make_breaker, result):
+    breaker = make_breaker()
+    assert breaker.call(lambda: result) is result and counts(breaker) == {"success": 1}
 
 
 def test_a_returned_context_manager_still_decorates(make_breaker):

@@ -119,3 +119,12 @@ def test_reconfiguring_covers_present_and_later_members_or_none(make_group):
     present.reconfigure(shadow=False)
     group.reconfigure(shadow=True)
     assert present.snapshot().mode == "shadow"
+
+
+def test_a_member_in_constant_use_outlasts_hosts_that_are_each_called_twice(make_group, clock):
+    group = make_group(max_size=20)
+    database = group["database"]
+    for host in range(500):
+        clock.advance(0.01)
+        group[host], group[host]
+        assert host % 10 or group["database"] is database

@@ -124,6 +124,16 @@ def test_a_guarded_client_sees_an_error_event(page, sdk, kind, outcome):
     assert counts(member(page.llms, server)) == {outcome: 1}
 
 
+def test_a_returned_stream_is_judged_when_its_request_is_sent(page, make_breaker):
+    breaker, request = make_breaker(), {"model": "m", "max_tokens": 1, "messages": MESSAGES}
+    page.first_server.answer = refuses(503)
+    with pytest.raises(openai.APIError), breaker(page.first.chat.completions.stream)(**request):
+        pass
+    with breaker(page.second.messages.stream)(**request) as stream:
+        assert "".join(stream.text_stream) == "from the second"
+    assert counts(breaker) == {"failure": 1, "success": 1}
+
+
 def test_a_model_that_writes_about_an_error_is_healthy(page):
     page.first_server.answer = streams(*openai_events('{"error": {"type": "server_error"}}'))
     assert ask_gpt(page.gpt)

@@ -31,8 +31,7 @@ class _Member(CircuitBreaker):
         name = group._name_for(key)
         self._given = group._options_for(name)
         super().__init__(name, **self._given)
-        self._clock = self._engine.clock
-        self._used_at, self._was_used = self._clock(), False
+        self._used_at = self._engine.clock()
 
     def _make_emitter(self, name: str, telemetry: Telemetry | None) -> Emitter:
         priority = self._group._priority_of(name)
@@ -93,9 +92,11 @@ class BreakerGroup(Picklable):
         self._register()
 
     def __getitem__(self, key: Hashable) -> CircuitBreaker:
-        if (member := self._members.get(key)) is not None:
-            member._used_at, member._was_used = member._clock(), True
-            return member
+        with self._lock.value:
+            if (member := self._members.get(key)) is not None:
+                self._members.move_to_end(key)
+                member._used_at = member._engine.clock()
+                return member
         # It is made outside the lock, since making the first instruments waits for the SDK.
         revision, member = self._revision, _Member(self, key)
         with self._lock.value:
@@ -150,12 +151,10 @@ class BreakerGroup(Picklable):
         return Priority.ORDINARY if name in self._named else Priority.OVERFLOW
 
     def _evict(self) -> None:
-        # This is second-chance eviction, so that using a member takes no lock.
-        needs: dict[Hashable, tuple[int, bool]] = {}
+        needs: dict[Hashable, int] = {}
         for key, member in self._members.items():
-            needs[key] = need, was_used = member._keep_priority(), member._was_used
-            member._was_used = False
-            if (need == 0 and not was_used) or (need == 1 and len(needs) >= EVICTION_CANDIDATES):
+            needs[key] = need = member._keep_priority()
+            if need == 0 or (need == 1 and len(needs) >= EVICTION_CANDIDATES):
                 break
         least_needed = min(needs, key=needs.__getitem__)
         # Those that are kept go to the back, so that the next search does not meet them again.

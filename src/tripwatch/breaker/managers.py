@@ -5,11 +5,17 @@ from typing import Any
 from tripwatch.breaker.permit import Permit
 from tripwatch.breaker.timeouts import Deadline
 
+# By package, how the names of such classes end. Any other, such as a file, may be a result.
+_LAZY = {
+    "contextlib": "GeneratorContextManager",
+    "anthropic": "StreamManager",
+    "openai": "StreamManager",
+}
+
 
 def is_lazy_manager(kind: type) -> bool:
-    """Whether entering is all that it offers. A file or a response offers more, and is a result."""
-    is_manager = hasattr(kind, "__enter__") or hasattr(kind, "__aenter__")
-    return is_manager and all(name.startswith("_") for name in dir(kind))
+    ending = _LAZY.get(str(kind.__module__).partition(".")[0])
+    return ending is not None and kind.__name__.endswith(ending)
 
 
 class GuardedManager:

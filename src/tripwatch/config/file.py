@@ -57,9 +57,17 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read(
-    path: Path, data: bytes, base: Mapping[str, Any], only: Collection[str] = ()
+    path: Path,
+    data: bytes,
+    base: Mapping[str, Any],
+    only: Collection[str] = (),
+    *,
+    is_change: bool = False,
 ) -> ParsedFile:
-    """`base` holds the options from code. With `only`, the file is for those groups alone."""
+    """`base` holds the options from code. With `only`, the file is for those groups alone.
+
+    A change may take out every table but `[defaults]`, since the breakers already exist.
+    """
     with _located(path):
         document = _parse(data)
         for key in document.keys() & KEYS:
@@ -69,7 +77,7 @@ def read(
         if only and not document:
             raise ValueError("it is empty; to use the built-in settings, write the line [defaults]")
         has_tables = isinstance(breakers, dict) and isinstance(groups, dict)
-        if not (has_tables and (breakers or groups or only)):
+        if not (has_tables and (breakers or groups or only or (is_change and document))):
             raise ValueError("there are no breakers; add a table such as [breakers.payments]")
         refuse_unknown(groups if only else (), only, " under [groups]")
     with _located(path, "[defaults]"):

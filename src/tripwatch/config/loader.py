@@ -91,12 +91,13 @@ class Loader:
         try:
             if isinstance(content, str):
                 raise ConfigError(content)
-            changed = self._apply(read(self._shown, content, self._base, self._only))
+            parsed = read(self._shown, content, self._base, self._only, is_change=True)
+            changed = self._apply(parsed)
         except ValueError as error:
             self._log(logging.WARNING, f"{error}; no setting was changed")
         else:
             for description in changed:
-                self._log(logging.INFO, description)
+                self._log(self._emitter.notice_level(), description)
 
     def _log(self, level: int, reason: str) -> None:
         self._emitter.log(level, CONFIG_EVENT, {FILE: self._path, names.REASON: reason})

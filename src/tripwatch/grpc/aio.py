@@ -36,13 +36,14 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
             guarded = self._router.admit(details, streams, timer)
         except RejectedError as error:
             return rejected(error)
-        details = details if guarded is None else guarded.details
-        if details.timeout is not None:
-            time_remaining.note_timeout(details.timeout)
         if guarded is None:
+            if details.timeout is not None:
+                time_remaining.note_timeout(details.timeout)
             return await continuation(details, request)
         guarded.request = None if uploads else request
         try:
+            if (details := guarded.details).timeout is not None:
+                time_remaining.note_timeout(details.timeout)
             with guarded.permit.active():
                 if uploads:
                     request = watch_requests(request, guarded)

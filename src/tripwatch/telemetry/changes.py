@@ -1,7 +1,6 @@
 """The span and the log record of a state change, or of the start or end of throttling."""
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from logging import DEBUG, INFO, WARNING
 
@@ -14,7 +13,6 @@ from tripwatch.core.states import CLOSED, Mode
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.emitter import Emitter
-from tripwatch.telemetry.providers import stdlib_logger
 
 _starting = ForkSafeLock()
 
@@ -72,13 +70,9 @@ class StateChangeSpan:
         event = self.event
         if event.is_trip or (self.is_throttling and self.outage):
             return WARNING
-        # With no logging configured, Python prints only warnings. Whoever saw a trip there must
-        # also see its end, and who forced the circuit.
+        # Whoever saw a trip must also see its end, and who forced the circuit.
         if event.new is CLOSED or event.mode is Mode.FORCED:
-            with suppress(Exception):  # Writing the record reports a logger that is at fault.
-                logger = self._emitter.logs.logger_for(WARNING)
-                if logger is stdlib_logger and not logger.hasHandlers():
-                    return WARNING
+            return self._emitter.notice_level()
         return INFO
 
     def _fields(self) -> Fields:

@@ -122,6 +122,14 @@ class Emitter:
         except Exception as fault:
             self.fault("logging", fault)
 
+    def notice_level(self) -> int:
+        """INFO, or WARNING while no logging is configured, since Python then prints no less."""
+        with suppress(Exception):  # Writing the record reports a logger that is at fault.
+            logger = self.logs.logger_for(logging.WARNING)
+            if logger is stdlib_logger and not logger.hasHandlers():
+                return logging.WARNING
+        return logging.INFO
+
     def fault(self, culprit: str, fault: BaseException) -> None:
         """Log that a listener, classifier or exporter raised, once a minute for each culprit."""
         now = time.monotonic()
