@@ -16,7 +16,7 @@ from opentelemetry.metrics import set_meter_provider
 import tripwatch
 from benchmarks import http_overhead as http
 from benchmarks.grpc_server import ECHO, running_server
-from benchmarks.sdk import meter_provider
+from benchmarks.sdk import configure_logging, meter_provider
 from benchmarks.table import print_table
 from benchmarks.timing import Batch, cpu_times, repeat
 
@@ -95,6 +95,7 @@ async def crawl(port: int) -> list[list[object]]:
 
 def main() -> None:
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    configure_logging()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = multiprocessing.Process(target=http.serve, args=(listener,), daemon=True)
         server.start()

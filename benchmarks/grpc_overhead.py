@@ -10,6 +10,7 @@ import grpc
 
 import tripwatch.grpc
 from benchmarks.grpc_server import ECHO, JOIN, REPEAT, running_server
+from benchmarks.sdk import configure_logging
 from benchmarks.table import print_table
 from benchmarks.timing import Batch, cpu_times, repeat
 from tripwatch import BreakerGroup, CircuitBreaker
@@ -155,6 +156,7 @@ def rows(name: str, client: Sync | Aio) -> Iterator[tuple[object, ...]]:
 
 
 def main() -> None:
+    configure_logging()
     with running_server() as port, ExitStack() as stack:
         target = f"127.0.0.1:{port}"
         print_table(

@@ -17,6 +17,7 @@ import requests
 from aiohttp import web
 from botocore.config import Config
 
+from benchmarks.sdk import configure_logging
 from benchmarks.table import print_table
 from benchmarks.timing import Batch, cpu_times, repeat
 from tripwatch import BreakerGroup, CircuitBreaker, RejectedError
@@ -142,6 +143,7 @@ def measure(client: str, port: int, size: int) -> list[object]:
 
 def main() -> None:
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    configure_logging()
     with socket.create_server(("127.0.0.1", 0)) as listener, runner:
         server = multiprocessing.Process(target=serve, args=(listener,), daemon=True)
         server.start()

@@ -1,13 +1,11 @@
 """CPU time for one call through tripwatch, as a ratio to a peer doing the same job."""
 
 import itertools
-import logging
 import time
 from contextlib import suppress
 
 import interlock
 import pybreaker
-import structlog
 from interlock.integrations.otel import OTelEventListener
 from opentelemetry import trace
 
@@ -87,13 +85,12 @@ def rows():
         {"interlock-cb": repeat(interlock.CircuitBreaker(name="peer")(work))},
         (0.4, 0.2),
     )
-    # A call that begins long after the last success is watched for a hang, which costs more.
     slow_clock = itertools.count(0.0, 0.05).__next__
     yield (
         "the same, at a few calls a second",
         repeat(CircuitBreaker("sparse", clock=slow_clock)(work)),
         {"interlock-cb": repeat(interlock.CircuitBreaker(name="peer")(work))},
-        ("", ""),
+        (0.4, 0.2),
     )
     yield (
         "slow_after, no SDK",
@@ -135,11 +132,7 @@ def rows():
 
 
 def main():
-    logging.disable(logging.WARNING)
-    structlog.configure(
-        logger_factory=structlog.ReturnLoggerFactory(),
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-    )
+    sdk.configure_logging()
     table = []
     for label, ours, peers, targets in rows():
         costs = cpu_times({"ours": ours, **peers}, times=2_000, rounds=31)

@@ -10,6 +10,13 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from tripwatch import Telemetry
 
 
+def configure_logging():
+    structlog.configure(
+        logger_factory=structlog.ReturnLoggerFactory(),
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+    )
+
+
 def meter_provider():
     reader = InMemoryMetricReader()
     return MeterProvider([reader], shutdown_on_exit=False), reader

@@ -168,7 +168,7 @@ class CircuitBreaker(Picklable):
     @property
     def state(self) -> State:
         """Closed, open or half-open, at this moment."""
-        with self._engine.up_to_date():
+        with self._engine.lock_and_advance():
             return self._engine.machine.phase.state
 
     def snapshot(self) -> Snapshot:
@@ -186,12 +186,12 @@ class CircuitBreaker(Picklable):
     def _force(self, state: State, duration: Duration | None, reason: str) -> None:
         length = None if duration is None else checks.seconds("duration", duration)
         reason = checks.printable(str(reason))
-        with self._engine.up_to_date() as now:
+        with self._engine.lock_and_advance() as now:
             self._engine.machine.force(now, state, length, reason)
 
     def reset(self) -> None:
         """Close the circuit with empty counts, and end any forced state. Totals are kept."""
-        with self._engine.up_to_date() as now:
+        with self._engine.lock_and_advance() as now:
             self._engine.machine.close(now, "reset")
 
     def reconfigure(self, **options: Unpack[Changeable]) -> None:

@@ -74,7 +74,7 @@ class Engine:
         self.outbox.listener, self.totals.in_shadow = settings.on_state_change, settings.shadow
 
     def reconfigure(self, change: Callable[[Settings], Settings]) -> None:
-        with self.up_to_date() as now:
+        with self.lock_and_advance() as now:
             self._apply_settings(change(self.settings))
             self.machine.reconfigure(now, self.settings)
 
@@ -191,7 +191,7 @@ class Engine:
         return None if is_normal else self.outbox.last_incident
 
     @contextmanager
-    def up_to_date(self) -> Iterator[float]:
+    def lock_and_advance(self) -> Iterator[float]:
         """Lock the machine, let time act on it and give the time. Changes are reported after."""
         try:
             with self.lock:
@@ -204,7 +204,7 @@ class Engine:
             self.outbox.deliver()
 
     def snapshot(self) -> Snapshot:
-        with self.up_to_date():
+        with self.lock_and_advance():
             if self.settings.max_concurrent:
                 self._forget_lost_calls()
         return self.read_only_snapshot()
