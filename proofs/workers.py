@@ -112,6 +112,9 @@ def time_with_a_stopped_worker(server, folder):
     """The seconds that a scrape and a whole command take."""
     stopped = server.wait_for_workers()[0]
     os.kill(stopped, signal.SIGSTOP)
+    # Until the signal takes effect, the worker could still accept the scrape.
+    threads = Path(f"/proc/{stopped}/task")
+    eventually(lambda: all("(stopped)" in each.read_text() for each in threads.glob("*/status")))
     began = time.monotonic()
     scrape = Scrape(server.port)
     scraped = time.monotonic()
