@@ -317,10 +317,10 @@ class World:
         for caller in self.callers:
             caller.counts = False
 
-    def fleet_opens(self, wait: float, standby: float) -> None:
+    def fleet_opens(self, wait: float, probe_delay: float) -> None:
         self.look()
         phase = self.machine.phase
-        self.machine.hold_open(self.now, wait, "down elsewhere", RemoteOrigin(), standby)
+        self.machine.hold_open(self.now, wait, "down elsewhere", RemoteOrigin(), probe_delay)
         stands = self.machine.phase is phase if type(phase) is Forced else self.state is OPEN
         require(stands, "news of an outage opens any circuit that is not forced")
 
@@ -383,7 +383,7 @@ class World:
                 throttle = phase.throttling and (phase.throttling.throttle.is_over(now),)
                 own = phase.counter.pressure(now), ramp, throttle, closed_for if relapse else None
             case Open():
-                left = phase.until + phase.standby - now
+                left = phase.until + phase.probe_delay - now
                 own = (
                     math.ceil(max(0, left) / TICK),
                     self.idling_matters and left % TICK == 0 <= left,

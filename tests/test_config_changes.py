@@ -30,7 +30,7 @@ def follow(path):
         def save(content, looks=2):
             path.unlink() if content is None else path.write_text(content)
             for _ in range(looks):
-                loader.look()
+                loader.poll()
 
         return loaded, save
 
@@ -127,7 +127,7 @@ def test_with_no_logging_configured_a_change_is_still_printed(path):
         loader.load()
         with open({str(path)!r}, "w") as file:
             file.write("[breakers.a]")
-        loader.look(), loader.look()
+        loader.poll(), loader.poll()
     """
     assert "[breakers.a] shadow is now False" in run_python(code).stderr
 
@@ -150,7 +150,7 @@ def test_a_key_that_is_taken_out_returns_to_the_defaults_and_then_to_the_code(fo
 
 
 def test_a_swapped_link_is_followed_until_the_breakers_are_gone(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader_module, "LOOK_EVERY", 0.01)
+    monkeypatch.setattr(loader_module, "POLL_EVERY", 0.01)
     for version, shadow in (("v1", "true"), ("v2", "false")):
         (tmp_path / version).mkdir()
         (tmp_path / version / "breakers.toml").write_text(f"[breakers.a]\nshadow = {shadow}")
@@ -165,7 +165,7 @@ def test_a_swapped_link_is_followed_until_the_breakers_are_gone(tmp_path, monkey
 
     def is_watching():
         stacks = map(traceback.extract_stack, sys._current_frames().values())
-        return any(frame.name == "_keep_looking" for stack in stacks for frame in stack)
+        return any(frame.name == "_keep_polling" for stack in stacks for frame in stack)
 
     assert is_watching()
     kept.clear()

@@ -26,17 +26,17 @@ def _run_hooks(**ignored: object) -> None:
 # The workers of multiprocessing and of Celery end with os._exit, which skips atexit.
 
 
-def _cover_multiprocessing(ignored: object = None) -> None:
+def _register_with_multiprocessing(ignored: object = None) -> None:
     multiprocessing.util.Finalize(None, _run_hooks, exitpriority=-100)
 
 
-def _cover_celery() -> None:
+def _register_with_celery() -> None:
     if signals := sys.modules.get("celery.signals"):
         signals.worker_process_shutdown.connect(_run_hooks)
 
 
-multiprocessing.util.register_after_fork(_run_hooks, _cover_multiprocessing)
+multiprocessing.util.register_after_fork(_run_hooks, _register_with_multiprocessing)
 if multiprocessing.parent_process() is not None:
-    _cover_multiprocessing()
-on_fork(_cover_celery)
-_cover_celery()
+    _register_with_multiprocessing()
+on_fork(_register_with_celery)
+_register_with_celery()

@@ -40,7 +40,7 @@ def on_fork(in_child: Callable[[], object], **hooks: Callable[[], object]) -> No
 
 @contextmanager
 def guarding_sdk_hooks() -> Iterator[None]:
-    """Make OpenTelemetry's objects in this block, and their fork hooks skip `subprocess` too."""
+    """OpenTelemetry's fork hooks from this block do not run in a child of `subprocess`."""
     if not hasattr(os, "register_at_fork"):
         yield
         return

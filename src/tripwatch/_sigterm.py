@@ -62,7 +62,7 @@ class _Watcher:
         if not self._is_installed:
             return
         self._register = faulthandler.register
-        faulthandler.register = self._make_way
+        faulthandler.register = self._release_and_register
         self._masks: dict[int, set[int | signal.Signals]] = {}
         # C code that holds the GIL would keep the thread from running. So the next handler is
         # `alarm`, which is given SIGTERM's number and ends the process 15 seconds later.
@@ -81,7 +81,7 @@ class _Watcher:
         if self._is_installed:
             self._register(SIGTERM, writer, all_threads=False, chain=os.getpid() != 1)
 
-    def _make_way(self, signum: int, *args: Any, **kwargs: Any) -> None:
+    def _release_and_register(self, signum: int, *args: Any, **kwargs: Any) -> None:
         """`faulthandler` has room for one user of each signal, and the application comes first."""
         if signum == SIGTERM and self._is_installed:
             self._is_installed, current = False, self._get_handler(SIGTERM)
@@ -116,7 +116,7 @@ class _Watcher:
             self._set_handler(SIGTERM, None)
             os.kill(os.getpid(), SIGTERM)
 
-    # Until a child has its own pipe, a SIGTERM for it would end its parent. So that one waits.
+    # SIGTERM is blocked during a fork. Until the child has its own pipe, it would end the parent.
 
     def _block(self) -> None:
         self._masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM])

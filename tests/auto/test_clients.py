@@ -77,7 +77,7 @@ def test_a_timeout_applies_only_when_enforcing(server, call, settings):
 
 
 def test_editing_the_file_enforces_one_circuit_and_brings_its_timeout(web, settings, monkeypatch):
-    monkeypatch.setattr(loader, "LOOK_EVERY", 0.01)
+    monkeypatch.setattr(loader, "POLL_EVERY", 0.01)
     tripwatch.instrument(config=settings("[defaults]\ntimeout = 7"))
     with HttpServer() as other:
         requests.get(web.url), requests.get(other.url)

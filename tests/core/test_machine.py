@@ -334,11 +334,13 @@ def test_a_relapse_is_not_stretched_since_its_outage_has_seen_no_calls():
     assert rig.recovered().trip().event.wait == 1
 
 
-@pytest.mark.parametrize(("pushback", "wait"), [(0.25, 0.5), (25, 25), (99, 60), (math.nan, 0.5)])
-def test_a_servers_pushback_lengthens_the_wait_up_to_a_minute(pushback, wait):
+@pytest.mark.parametrize(
+    ("retry_after_hint", "wait"), [(0.25, 0.5), (25, 25), (99, 60), (math.nan, 0.5)]
+)
+def test_a_servers_pushback_lengthens_the_wait_up_to_a_minute(retry_after_hint, wait):
     rig = Rig(trip=ConsecutiveFailures(1), open_for=0.5)
-    rig.fail(pushback=pushback)
-    rig.wait(60).fail(pushback=pushback)
+    rig.fail(retry_after_hint=retry_after_hint)
+    rig.wait(60).fail(retry_after_hint=retry_after_hint)
     assert [change.event.wait for change in rig.changes] == [wait, None, wait]
 
 

@@ -78,9 +78,9 @@ def test_the_throttle_hears_how_calls_end():
     rig.throttle.fails_sooner = False
     rig.succeed(admitted(rig))
     assert rig.throttle.served == 4
-    call, asked = admitted(rig), rig.throttle.asked
+    call, asked = admitted(rig), rig.throttle.offered
     rig.machine.ignored(call, rig.now)
-    assert rig.throttle.asked < asked
+    assert rig.throttle.offered < asked
 
 
 @pytest.mark.parametrize("shadow", [False, True])
@@ -520,7 +520,7 @@ def test_a_fixed_wait_carries_no_rounds_into_the_next_outage():
 
 def test_overrides_and_the_fleet_are_causes_too():
     rig = Rig()
-    rig.machine.hold_open(rig.now, 1, "down", RemoteOrigin(), standby=50)
+    rig.machine.hold_open(rig.now, 1, "down", RemoteOrigin(), probe_delay=50)
     assert rig.machine.phase.outage.cause == "fleet"
     rig.machine.adopt_failed_rounds(7), rig.machine.cancel_probe_delay()
     assert (rig.machine.failed_rounds, rig.wait(1).state) == (7, "half_open")

@@ -123,7 +123,7 @@ def test_a_relapse_heard_from_the_fleet_grows_the_backoff():
 def test_the_fleet_sets_the_wait_and_a_standby_delays_the_probe(prepare, reasons):
     rig = prepare(Rig())
     rig.changes.clear()
-    rig.machine.hold_open(rig.now, 4, "down", REMOTE, standby=2)
+    rig.machine.hold_open(rig.now, 4, "down", REMOTE, probe_delay=2)
     assert [change.event.reason for change in rig.changes] == reasons
     assert rig.retry_after == 4
     assert (rig.wait(4).retry_after, rig.wait(1.5).state) == (None, "open")

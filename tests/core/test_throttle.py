@@ -30,7 +30,7 @@ def test_counts_fade_with_time_but_last_about_forty_calls(success_duration, paus
     fading = throttle(success_duration=success_duration)
     fading.failures = 10
     assert not fading.admits(100 + pause)
-    assert (fading.asked, fading.served) == pytest.approx((100 * kept + 1, 20 * kept))
+    assert (fading.offered, fading.served) == pytest.approx((100 * kept + 1, 20 * kept))
     assert fading.failures == pytest.approx(10 * kept)
     assert fading.last_call == 100 + pause
 
@@ -66,10 +66,10 @@ def test_a_call_is_served_from_admission_only_if_failures_come_back_sooner(
 def test_an_ignored_call_takes_its_share_of_rejections_with_it():
     ignoring = throttle(90, 20)
     ignoring.ignored()
-    assert ignoring.asked == 88
+    assert ignoring.offered == 88
     empty = throttle(1, 0, failure_duration=0)
     empty.ignored()
-    assert (empty.asked, empty.served) == (1, 0)
+    assert (empty.offered, empty.served) == (1, 0)
     empty.failed(100, 8)
     assert empty.served == 0
 

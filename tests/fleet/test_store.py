@@ -76,7 +76,7 @@ def test_those_who_wait_their_turn_probe_by_themselves_once_redis_is_gone(fleet)
     fail(breakers[1], 3)
     all_become(breakers, "open")
     fleet.redis.kill()
-    eventually(lambda: not any(each._engine.machine.phase.standby for each in breakers))
+    eventually(lambda: not any(each._engine.machine.phase.probe_delay for each in breakers))
     fleet.advance(1000)
     assert states(breakers) == ["half_open"] * 3
 

@@ -10,13 +10,13 @@ from tests.support import eventually, fail
 from tripwatch import Backoff, CircuitOpenError
 from tripwatch.fleet import link
 
-TURN = 100
+TURN_TIMEOUT = 100
 
 
 @pytest.fixture(autouse=True)
 def long_turns(monkeypatch):
-    monkeypatch.setattr(link, "TURN", TURN)
-    monkeypatch.setattr(link, "SPARSE_AFTER", 1000)
+    monkeypatch.setattr(link, "TURN_TIMEOUT", TURN_TIMEOUT)
+    monkeypatch.setattr(link, "KEEPS_TURN_IF_IDLE_FOR", 1000)
 
 
 def outage(fleet, hosts, **options):
@@ -71,7 +71,7 @@ def test_an_unused_turn_is_offered_to_more_and_more_processes(fleet):
     offered = []
     for _ in range(4):
         offered.append(states(line).count("half_open"))
-        fleet.advance(TURN)
+        fleet.advance(TURN_TIMEOUT)
     assert offered == [1, 2, 4, 5]
     line[-1].call(int)
     all_become(line, "closed")
@@ -88,7 +88,7 @@ def test_a_probe_in_flight_puts_off_the_next_turn(fleet, monkeypatch):
 
 
 def test_a_lease_delays_those_in_line(fleet, monkeypatch):
-    monkeypatch.setattr(link, "TURN", 0.01)
+    monkeypatch.setattr(link, "TURN_TIMEOUT", 0.01)
     breakers = fleet.join_all("ab", open_for=0.01)
     fail(breakers[0], 3)
     fail(breakers[1], 3)
@@ -97,14 +97,14 @@ def test_a_lease_delays_those_in_line(fleet, monkeypatch):
     prober, waiting = breakers
     prober._engine.clock.advance(1)
     permit = prober.admit()
-    eventually(lambda: waiting._engine.machine.phase.standby > 0.1)
+    eventually(lambda: waiting._engine.machine.phase.probe_delay > 0.1)
     permit.succeed()
     all_become(breakers, "closed")
 
 
 def test_a_slow_probe_outlives_a_sick_processs_quick_failure(fleet):
     slow, sick, third = outage(fleet, "abc")
-    fleet.advance(1000 + TURN)
+    fleet.advance(1000 + TURN_TIMEOUT)
     with slow._engine.lock:  # Or it might hear of the other's probe before it starts its own.
         sick_permit, slow_permit = sick.admit(), slow.admit()
     sick_permit.fail()
@@ -168,18 +168,18 @@ def test_closing_by_the_fleet_ramps_up(fleet):
 def test_only_a_process_with_sparse_calls_keeps_a_turn_that_a_sick_one_took(
     fleet, monkeypatch, sparse_after, state
 ):
-    monkeypatch.setattr(link, "SPARSE_AFTER", sparse_after)
+    monkeypatch.setattr(link, "KEEPS_TURN_IF_IDLE_FOR", sparse_after)
     first, sick = outage(fleet, "ab")
     first._engine.clock.advance(1000)
     for _ in range(2):
-        sick._engine.clock.advance(1000 + 5 * TURN)
+        sick._engine.clock.advance(1000 + 5 * TURN_TIMEOUT)
         fail(sick)
         fleet.settle()
     assert first.state == state
 
 
 def test_a_turn_is_not_kept_into_the_next_outage(fleet, monkeypatch):
-    monkeypatch.setattr(link, "SPARSE_AFTER", -1)
+    monkeypatch.setattr(link, "KEEPS_TURN_IF_IDLE_FOR", -1)
     first, *others = outage(fleet, "abc")
     fleet.order("reset")
     all_become([first, *others], "closed")
@@ -211,7 +211,7 @@ def test_an_outage_that_ended_while_redis_was_away_does_not_come_back(fleet, mon
     fleet.redis.client.save()
     fleet.redis.kill()
     eventually(lambda: not any(store.connected for store in fleet.stores.values()))
-    fleet.advance(1000 + 5 * TURN)
+    fleet.advance(1000 + 5 * TURN_TIMEOUT)
     for breaker in breakers:
         breaker.call(int)
     fleet.redis.restart()

@@ -148,7 +148,7 @@ def _patch_aio_channel(initialise: Function) -> Function:
 
 PATCHES: dict[str, dict[str, Function]] = {
     "grpc._channel": {
-        # An interceptor goes through `with_call`, so the stack can show none above `__call__`.
+        # Interceptors use `with_call`, so `__call__` need not look for ours on the stack.
         "_UnaryUnaryMultiCallable.__call__": partial(guarded, _guard_unary, exempt=is_suppressed),
         "_UnaryUnaryMultiCallable.with_call": partial(guarded, _guard_unary),
         "_UnaryUnaryMultiCallable.future": _patch_call("unary_unary"),

@@ -6,7 +6,7 @@ from typing import Any
 
 from tripwatch._extras import needs_extra
 from tripwatch.auto import state
-from tripwatch.auto.setup import instrument, publish, uninstrument, variable
+from tripwatch.auto.setup import instrument, start_control_and_metrics, uninstrument, variable
 from tripwatch.auto.wrappers import FaultBarrier
 
 with needs_extra("auto"):
@@ -27,7 +27,7 @@ class TripwatchInstrumentor(BaseInstrumentor):
         if mode in ("shadow", "enforce"):
             with FaultBarrier():  # An error would keep every later instrumentor from loading.
                 instrument(shadow=mode == "shadow")
-                publish()
+                start_control_and_metrics()
                 state.log(f"clients are guarded in {mode} mode", logging.INFO)
         elif mode:
             state.log(f"nothing is guarded: {MODE}={mode!r:.50} is neither shadow nor enforce")

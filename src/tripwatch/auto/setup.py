@@ -36,7 +36,7 @@ def instrument(shadow: bool = True, config: Path | None = None) -> None:
     """
     circuits = state.Circuits(checks.flag("shadow", shadow), config or variable(CONFIG))
     if (loader := circuits.loader) is not None:
-        loader.load() if config else loader.look(at_once=True)
+        loader.load() if config else loader.poll(at_once=True)
     with _lock.value:
         uninstrument()
         state.circuits = circuits
@@ -44,7 +44,7 @@ def instrument(shadow: bool = True, config: Path | None = None) -> None:
             loader.watch()
         patches.install()
     if variable("OTEL_SERVICE_NAME") or variable(PORT):
-        publish()
+        start_control_and_metrics()
 
 
 def uninstrument() -> None:
@@ -60,7 +60,7 @@ def uninstrument() -> None:
 
 
 @cache
-def publish() -> None:
+def start_control_and_metrics() -> None:
     """Let the commands and Prometheus reach this process. It is done once, and cannot fail."""
     try:
         from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector

@@ -259,7 +259,7 @@ class Call(TracedCall):
                     machine.succeeded(self, now)
                     latency.succeeded(now, waited)
             else:
-                self._count_setback(outcome, now, error_type, retry_after)
+                self._count_non_success(outcome, now, error_type, retry_after)
         except BaseException:  # Ctrl-C must not leave a slot taken.
             engine.in_flight.discard(self)
             machine.released(self)
@@ -276,7 +276,7 @@ class Call(TracedCall):
         if engine.outbox.pending:
             engine.outbox.deliver()
 
-    def _count_setback(
+    def _count_non_success(
         self, outcome: Outcome, now: float, error_type: str | None, retry_after: float
     ) -> None:
         engine = self.engine

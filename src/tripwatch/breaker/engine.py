@@ -109,7 +109,7 @@ class Engine:
                     reason = machine.admit(call, now)
                     if reason is not None:
                         error = CircuitOpenError(self.name, state, reason, retry_after(phase, now))
-                    elif call.may_be_silent:  # It is a replay.
+                    elif call.may_be_silent:  # At admission, only a replay has this set.
                         machine.unwatch(call)
             if error is None or settings.shadow:
                 self._let_in(call, on_worker, error)
@@ -148,7 +148,7 @@ class Engine:
     def _over_limit(self, on_worker: bool) -> ConcurrencyLimitError | None:
         limit = self.settings.max_concurrent
         if limit and self._slots_taken() >= limit:
-            # With many calls in flight few rejections look, so that the cost of one does not grow.
+            # Only some rejections scan for lost calls, so that the cost of one does not grow.
             rejections = self.totals.calls[REJECTED] + self.totals.shadow_rejections
             if rejections % (1 + len(self.in_flight) // 32) == 0:
                 self._forget_lost_calls()
@@ -210,7 +210,7 @@ class Engine:
         return self.read_only_snapshot()
 
     def read_only_snapshot(self) -> Snapshot:
-        """A snapshot that lets no time act."""
+        """A snapshot that does not advance the state."""
         with self.lock:
             now, phase, incident = self.clock(), self.machine.phase, self.incident()
             present = (

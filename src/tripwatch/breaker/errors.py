@@ -70,6 +70,12 @@ def recast(
     is_open: type[CircuitOpenError],
     is_full: type[ConcurrencyLimitError],
 ) -> RejectedError:
-    """The same rejection, as one of two subclasses that also derive from a client's own error."""
+    """The same rejection, as an error that a client's users already catch.
+
+    Args:
+        error: What `admit` raised.
+        is_open: The class to use for a `CircuitOpenError`. It also derives from the client's error.
+        is_full: The same, for a `ConcurrencyLimitError`.
+    """
     kind = is_open if isinstance(error, CircuitOpenError) else is_full
     return kind(*error.__reduce__()[1])

@@ -22,7 +22,7 @@ Function = Callable[..., Any]
 
 _FUTURES = (asyncio.Future, concurrent.futures.Future)
 _SYNC_GENERATOR = "a sync generator", "an async generator"
-_finished_kinds: set[type] = set()
+_non_lazy_types: set[type] = set()
 
 
 class Run:
@@ -104,7 +104,7 @@ def run(engine: Engine, fn: Function, args: tuple[Any, ...], kwargs: dict[str, A
         raise
     if watched:
         watched.returned = True
-    if type(result) not in _finished_kinds and _is_lazy(type(result)):
+    if type(result) not in _non_lazy_types and _is_lazy(type(result)):
         return _follow(call, fn, result)
     if settings.failure_if is None:
         call.settle(SUCCESS)
@@ -142,9 +142,9 @@ def _is_lazy(kind: type) -> bool:
         return True
     if is_lazy_manager(kind):
         return True
-    if len(_finished_kinds) >= 512:  # Mocks make a class for each instance.
-        _finished_kinds.clear()
-    _finished_kinds.add(kind)
+    if len(_non_lazy_types) >= 512:  # Mocks make a class for each instance.
+        _non_lazy_types.clear()
+    _non_lazy_types.add(kind)
     return False
 
 

@@ -110,19 +110,19 @@ def _shadow_rejections(totals: Totals) -> Points:
 INSTRUMENTS = (
     Instrument(
         names.STATUS, "up_down_counter", "{circuit}", "Circuits in each state", _status,
-        width=3, falls_to_zero=True,
+        series_each=3, falls_to_zero=True,
     ),
     Instrument(
         names.MODE_STATUS, "up_down_counter", "{circuit}", "Circuits in each mode", _mode,
-        width=2, falls_to_zero=True,
+        series_each=2, falls_to_zero=True,
     ),
     Instrument(
         names.ACTIVE_CALLS, "up_down_counter", "{call}", "Calls under way",
         lambda engine: [((), engine.active())], falls_to_zero=True,
     ),
-    Instrument(names.CALLS, "counter", "{call}", "Calls by outcome", _calls, width=4),
+    Instrument(names.CALLS, "counter", "{call}", "Calls by outcome", _calls, series_each=4),
     Instrument(
-        names.TRANSITIONS, "counter", "{transition}", "State changes", _transitions, width=4
+        names.TRANSITIONS, "counter", "{transition}", "State changes", _transitions, series_each=4
     ),
     Instrument(
         names.SHADOW_REJECTIONS, "counter", "{call}", "Calls that only shadow mode let in",
@@ -134,7 +134,7 @@ INSTRUMENTS = (
     ),
     Instrument(
         names.INCIDENT_START, "gauge", "s", "When the present incident began, or 0",
-        _incident_start, min, width=3, falls_to_zero=True,
+        _incident_start, min, series_each=3, falls_to_zero=True,
     ),
     Instrument(
         names.LAST_OPENED, "gauge", "s", "The last trip's time, or 0",

@@ -17,6 +17,7 @@ from tripwatch.telemetry.fields import error_type_of
 class _NullContext:
     """`nullcontext` made of built-in functions, since its two Python calls cost a request 1%."""
 
+    # Both do nothing, and return a false value.
     __enter__, __exit__ = type(None), "".format
 
 

@@ -15,7 +15,7 @@ from tripwatch.telemetry.emitter import Emitter
 
 
 class SharedCircuit:
-    """Reading it lets no time act, since only a call should make a waiting circuit half-open."""
+    """Reading does not advance the state, since only a call should make a circuit half-open."""
 
     __slots__ = ("_engine", "_machine")
 
@@ -64,7 +64,7 @@ class SharedCircuit:
             return self._engine.incident() is not None
 
     @property
-    def forcing(self) -> object | None:
+    def force_token(self) -> object | None:
         """While the state is forced, a token that is new for each time it is forced."""
         phase = self._machine.phase
         return phase if isinstance(phase, Forced) else None
@@ -95,7 +95,7 @@ class SharedCircuit:
     def may_probe(self) -> bool:
         phase = self._machine.phase
         if isinstance(phase, Open):
-            return self.now() >= phase.until + phase.standby
+            return self.now() >= phase.until + phase.probe_delay
         return isinstance(phase, HalfOpen)
 
     @property
@@ -128,14 +128,14 @@ class SharedCircuit:
         return self._engine.snapshot()
 
     def read_only_snapshot(self) -> Snapshot:
-        """A snapshot that lets no time act. Call it outside `locked`."""
+        """A snapshot that does not advance the state. Call it outside `locked`."""
         return self._engine.read_only_snapshot()
 
     # Changing
 
-    def hold_open(self, wait: float, standby: float, reason: str, origin: TracedOrigin) -> None:
-        """Send no probe for `wait` seconds, nor for `standby` more while others have the turn."""
-        self._machine.hold_open(self.now(), wait, reason, origin, standby)
+    def hold_open(self, wait: float, probe_delay: float, reason: str, origin: TracedOrigin) -> None:
+        """Send no probe for `wait` seconds, nor for `probe_delay` more while others probe."""
+        self._machine.hold_open(self.now(), wait, reason, origin, probe_delay)
 
     def cancel_probe_delay(self) -> None:
         self._machine.cancel_probe_delay()

@@ -22,8 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
     # `python -m` does the same, so that the application's own exception classes are found.
     sys.path.append(os.getcwd())
     try:
-        only = AUTOMATIC_GROUPS if arguments.auto else ()
-        plan = read(arguments.file, read_bytes(arguments.file), {}, only)
+        allowed_groups = AUTOMATIC_GROUPS if arguments.auto else ()
+        plan = read(arguments.file, read_bytes(arguments.file), {}, allowed_groups)
     except ConfigError as error:
         return fail(str(error))
     except OSError as error:

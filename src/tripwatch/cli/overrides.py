@@ -35,7 +35,7 @@ def add_commands(commands: Any) -> None:
             )
         parser.add_argument("--reason", type=_text, default="", help="why, for the signals")
         parser.add_argument("--by", type=_text, metavar="WHO", help="(default: user@host)")
-        add_options(parser, _give)
+        add_options(parser, _send_override)
 
 
 def _duration(text: str) -> float:
@@ -51,7 +51,7 @@ def _text(text: str) -> str:
     return text
 
 
-def _give(service: Service, arguments: argparse.Namespace) -> None:
+def _send_override(service: Service, arguments: argparse.Namespace) -> None:
     name, action, duration = arguments.name, arguments.action, arguments.duration
     override = Override.new(action, duration, arguments.reason, arguments.by or _who())
     count = service.override(name, override)

@@ -60,11 +60,11 @@ def read(
     path: Path,
     data: bytes,
     base: Mapping[str, Any],
-    only: Collection[str] = (),
+    allowed_groups: Collection[str] = (),
     *,
     is_change: bool = False,
 ) -> ParsedFile:
-    """`base` holds the options from code. With `only`, the file is for those groups alone.
+    """`base` holds the options from code. With `allowed_groups`, the file is for those alone.
 
     A change may take out every table but `[defaults]`, since the breakers already exist.
     """
@@ -74,15 +74,15 @@ def read(
             raise ValueError(f"{key} is in no table; put it under [defaults] or [breakers.NAME]")
         refuse_unknown(document, ("defaults", "breakers", "groups"), " at the top")
         breakers, groups = document.get("breakers", {}), document.get("groups", {})
-        if only and not document:
+        if allowed_groups and not document:
             raise ValueError("it is empty; to use the built-in settings, write the line [defaults]")
         has_tables = isinstance(breakers, dict) and isinstance(groups, dict)
-        if not (has_tables and (breakers or groups or only or (is_change and document))):
+        if not (has_tables and (breakers or groups or allowed_groups or (is_change and document))):
             raise ValueError("there are no breakers; add a table such as [breakers.payments]")
-        refuse_unknown(groups if only else (), only, " under [groups]")
+        refuse_unknown(groups if allowed_groups else (), allowed_groups, " under [groups]")
     with _located(path, "[defaults]"):
         plan = ParsedFile({**base, **_read_table(document.get("defaults", {}))}, {}, {})
-    for name, table in ({name: {} for name in only} | groups).items():
+    for name, table in ({name: {} for name in allowed_groups} | groups).items():
         with _located(path, heading(name, "groups")):
             size = table.pop("max_size", DEFAULT_SIZE) if isinstance(table, dict) else DEFAULT_SIZE
             options = plan.defaults | _read_table(table)
@@ -93,19 +93,21 @@ def read(
     for name, table in breakers.items():
         with _located(path, heading(name)):
             _refuse_split_name(name, table)
-            _add_breaker(plan, checks.name(name), _read_table(table), only)
+            _add_breaker(plan, checks.name(name), _read_table(table), allowed_groups)
     return plan
 
 
-def _add_breaker(plan: ParsedFile, name: str, options: Options, only: Collection[str]) -> None:
+def _add_breaker(
+    plan: ParsedFile, name: str, options: Options, allowed_groups: Collection[str]
+) -> None:
     owners = (name[:end] for end in reversed(range(len(name))) if name[end] == "/")
     if group := next(filter(None, map(plan.groups.get, owners)), None):
-        if only:
+        if allowed_groups:
             _check_automatic_name(name)
         check_options(group.options | options)
         group.members[name] = options
-    elif only:
-        starts = " or ".join(f'"{group}/"' for group in only)
+    elif allowed_groups:
+        starts = " or ".join(f'"{group}/"' for group in allowed_groups)
         raise ValueError(f'names no circuit; begin it with {starts}, as in "http/example.com:443"')
     elif name in plan.groups:
         raise ValueError("has the name of a group; rename one of them")

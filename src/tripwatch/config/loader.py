@@ -26,7 +26,7 @@ from tripwatch.core import checks
 from tripwatch.telemetry import names
 from tripwatch.telemetry.emitter import Emitter
 
-LOOK_EVERY = 1.0
+POLL_EVERY = 1.0
 CONFIG_EVENT = "circuit_breaker.config"
 FILE = "file.path"
 
@@ -63,35 +63,35 @@ class Loader:
     def __init__(self, path: Path, base: Mapping[str, Any], loaded: Loaded) -> None:
         # Links are not resolved, since Kubernetes updates a ConfigMap by swapping one.
         self._shown, self._path = path, os.path.join(os.getcwd(), path)
-        self._base, self._only = base, tuple(loaded)
+        self._base, self._allowed_groups = base, tuple(loaded)
         self._loaded = weakref.ref(loaded)
         self._targets: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary(loaded)
         self._applied: dict[str, Any] = dict.fromkeys(
             loaded, GroupTable(dict(base), DEFAULT_SIZE, {})
         )
-        self._last_look: bytes | str | None = None
+        self._last_polled: bytes | str | None = None
         self._handled: bytes | str | None = None
         self._emitter = Emitter(base.get("telemetry", DEFAULTS["telemetry"]), {})
         self._stopped = threading.Event()
 
     def load(self) -> None:
-        self._handled = self._last_look = data = read_bytes(self._shown)
-        self._apply(read(self._shown, data, self._base, self._only))
+        self._handled = self._last_polled = data = read_bytes(self._shown)
+        self._apply(read(self._shown, data, self._base, self._allowed_groups))
 
-    def look(self, *, at_once: bool = False) -> None:
+    def poll(self, *, at_once: bool = False) -> None:
         """Apply the file once two looks agree, since a half-written file is often valid."""
         try:
             content: bytes | str = read_bytes(self._path)
         except OSError as error:
             content = f"{os.fspath(self._shown)}: {error.strerror}"
-        previous, self._last_look = self._last_look, content
+        previous, self._last_polled = self._last_polled, content
         if content == self._handled or not (content == previous or at_once):
             return
         self._handled = content
         try:
             if isinstance(content, str):
                 raise ConfigError(content)
-            parsed = read(self._shown, content, self._base, self._only, is_change=True)
+            parsed = read(self._shown, content, self._base, self._allowed_groups, is_change=True)
             changed = self._apply(parsed)
         except ValueError as error:
             self._log(logging.WARNING, f"{error}; no setting was changed")
@@ -131,17 +131,17 @@ class Loader:
     def watch(self) -> None:
         _watching.add(self)
         self._stopped = threading.Event()
-        start_thread(self._keep_looking, self._stopped)
+        start_thread(self._keep_polling, self._stopped)
 
     def stop(self) -> None:
         _watching.discard(self)
         self._stopped.set()
 
-    def _keep_looking(self, stopped: threading.Event) -> None:
+    def _keep_polling(self, stopped: threading.Event) -> None:
         # Under gevent a forked child also runs its parent's loop, which a new event ends.
-        while not stopped.wait(LOOK_EVERY) and self._stopped is stopped and self._targets:
+        while not stopped.wait(POLL_EVERY) and self._stopped is stopped and self._targets:
             try:
-                self.look()
+                self.poll()
             except Exception as fault:
                 self._emitter.fault("applying a file of settings", fault)
         if self._stopped is stopped:

@@ -33,7 +33,7 @@ ADAPTIVE = "adaptive"
 """How a file names the default rule, wait and probes."""
 _JOINS = {"any": "|", "all": "&"}
 _LONGEST_JOIN = 20
-_SWITCHED = {"slow_after", "timeout", "ramp_up", "max_concurrent"}
+_DISABLED_BY_FALSE = {"slow_after", "timeout", "ramp_up", "max_concurrent"}
 _DURATIONS = {"open_for", "probe_timeout", "slow_after", "timeout", "ramp_up"}
 _DURATIONS |= {"within", "initial", "limit", "stretch_to"}
 
@@ -48,7 +48,7 @@ def refuse_unknown(keys: Collection[str], known: Collection[str], place: str = "
 
 def read_value(option: str, value: object) -> object:
     """What the constructor takes for it. The constructor makes the remaining checks."""
-    if option in _SWITCHED and value is False:
+    if option in _DISABLED_BY_FALSE and value is False:
         return None
     if value == ADAPTIVE and option in ("trip", "open_for", "probes"):
         return Adaptive() if option == "trip" else None

@@ -111,9 +111,9 @@ class Agent:
             self._listener.close()
         self._listener = self.path = None
         self._listener, self.path = sockets.listen(service_folder(self.service_name))
-        # Only now, so that a command either finds the socket or has already written the file.
+        # The overrides are read after the socket exists, so that no command is missed.
         self._reload_overrides()
-        sockets.living(self.others())  # This clears away the sockets of dead processes.
+        sockets.ping_and_prune(self.others())  # This clears away the sockets of dead processes.
 
     def stop(self) -> None:
         self._loops = []

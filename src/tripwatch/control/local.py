@@ -18,7 +18,7 @@ def running_services() -> list[str]:
     return [
         name
         for name in service_names()
-        if sockets.living(sockets.processes_in(service_folder(name)))
+        if sockets.ping_and_prune(sockets.processes_in(service_folder(name)))
     ]
 
 
@@ -49,7 +49,7 @@ class LocalService(Service):
         with self._folder() as folder:
             write_override(folder, name, override)
             # These will find the request when they wake, and are not waited for a second time.
-            sockets.living(self._unanswered, "overrides")
+            sockets.ping_and_prune(self._unanswered, "overrides")
             self._ask(list(set(sockets.processes_in(folder)) - self._unanswered), "overrides")
 
     def _ask(self, processes: list[Path], question: str) -> list[sockets.Message]:

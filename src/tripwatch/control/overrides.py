@@ -58,7 +58,7 @@ class OverrideTracker:
     def apply(self, circuit: SharedCircuit, override: Override, now: float) -> bool:
         """Whether it changed the circuit. The caller holds `circuit.locked()`."""
         # A reset in code, or the end of a force in code, must not cut an override short.
-        was_cut_short = circuit.now() < self._ends and circuit.forcing is None
+        was_cut_short = circuit.now() < self._ends and circuit.force_token is None
         if override.id == self._last_id and not was_cut_short:
             return False
         self._last_id, self._ends = override.id, -math.inf
@@ -66,10 +66,10 @@ class OverrideTracker:
             duration = override.expires - now
             self._ends = circuit.now() + duration
             circuit.force(override.state, duration, override.description, self._origin)
-            self._forcing = circuit.forcing
+            self._forcing = circuit.force_token
             return True
         # A reset that is older than the breaker ends only an override, not a force in code.
-        if override.at < self._made and circuit.forcing is not self._forcing:
+        if override.at < self._made and circuit.force_token is not self._forcing:
             return False
         circuit.close(f"reset: {override.description}", self._origin)
         return True

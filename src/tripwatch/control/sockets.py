@@ -112,7 +112,7 @@ def send(process: Path, question: str) -> socket.socket:
     return connection
 
 
-def living(processes: Iterable[Path], question: str = "") -> list[Path]:
+def ping_and_prune(processes: Iterable[Path], question: str = "") -> list[Path]:
     """Send to all, and wait for none."""
     return [reply.process for reply in ask(processes, question, timeout=0)]
 

@@ -106,7 +106,7 @@ class AdaptiveCounter(RuleCounter):
         if failure.number < self.counted_from:
             return None
         if self.alarm_at is not None and self.newest_failure < self.counted_from:
-            # The pause between two batches gave no call the time to fail, or to succeed.
+            # Idle time between two batches does not count as time since the alarm.
             self.alarm_at = max(self.alarm_at, now - failure.took)
         self._count(now, failure.number)
         if self.alarm_at is not None:
@@ -129,7 +129,7 @@ class AdaptiveCounter(RuleCounter):
         else:
             self.score = min(self.score + 1, self.failures)  # It was taken for a success.
         if self.score <= 0 and self.alarm_at is None:
-            # Until a call really succeeds, those that were taken for successes may be ignored.
+            # Failures are kept until a real success comes, as the other calls may end as ignored.
             self._start_count(0 if self.successes_since_failure else self.failures)
         elif self.score <= 0 and self.successes_since_failure and self._has_waited(now):
             self._start_count()

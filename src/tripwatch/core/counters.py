@@ -56,7 +56,8 @@ class RuleCounter(ABC):
         """Count a failure. If the rule now holds, say why in words and in numbers."""
 
     @abstractmethod
-    def pressure(self, now: float) -> float: ...
+    def pressure(self, now: float) -> float:
+        """How near the rule is to tripping, from 0 to 1."""
 
 
 class Score(RuleCounter):

@@ -38,7 +38,7 @@ def check(
         return None
     length = round(now - began, 1)
     words, numbers = f"no call was answered for {length:g} s", {"unanswered_for": length}
-    return Outage(words, "unanswered", now, numbers=numbers, unanswered=phase)
+    return Outage(words, "unanswered", now, numbers=numbers, silent_phase=phase)
 
 
 def note_failure(

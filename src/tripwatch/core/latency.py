@@ -67,7 +67,7 @@ class LatencyAverage:
 
     def is_too_short(self, timeout: float) -> bool:
         """Whether a caller's own time limit would cut off even a usual good call."""
-        # Under `usual`, a process with tight limits that starts during a hang would never trip.
+        # With no samples `usual` is so long that a new process would ignore every short timeout.
         return timeout < (self.average if self.samples else SHORTEST_HANG)
 
     def was_hung(self, started: float, now: float, slow_after: float | None) -> bool:

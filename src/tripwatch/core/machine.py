@@ -41,7 +41,7 @@ class Machine(Transitions):
             self._count_overdue(now)
         phase = self.phase
         if type(phase) is Open:
-            if now >= (due := phase.until + phase.standby):
+            if now >= (due := phase.until + phase.probe_delay):
                 half_open = HalfOpen(phase.outage, last_call=due, idle_for=now - due)
                 self._move(half_open, now, "the wait has passed", cause)
                 self.advance(now, cause)
@@ -163,7 +163,7 @@ class Machine(Transitions):
         if isinstance(phase, Closed):
             return
         phase.outage.was_served = True
-        if call.phase is phase.outage.unanswered:
+        if call.phase is phase.outage.silent_phase:
             self.close(now, "a late answer came", call, with_ramp_up=True)
 
     def _pass_probe(self, phase: HalfOpen, call: CallRecord, now: float) -> None:
@@ -208,16 +208,20 @@ class Machine(Transitions):
     # Failures
 
     def failed(
-        self, call: CallRecord, now: float, error_type: str | None = None, pushback: float = 0.0
+        self,
+        call: CallRecord,
+        now: float,
+        error_type: str | None = None,
+        retry_after_hint: float = 0.0,
     ) -> None:
         """The call failed, or with no `error_type`, was slow."""
         self._free_slot(call)
         if type(self.phase) is Closed:
             hangs.note_failure(self.phase, self.latency, self.policy, call, now)
-        self._count_against(call, now, error_type, pushback)
+        self._count_against(call, now, error_type, retry_after_hint)
 
     def _count_against(
-        self, call: CallRecord, now: float, error_type: str | None, pushback: float = 0.0
+        self, call: CallRecord, now: float, error_type: str | None, retry_after_hint: float = 0.0
     ) -> None:
         self.watched.pop(call, None)
         phase, call.phase = call.phase, None
@@ -225,7 +229,7 @@ class Machine(Transitions):
             return
         last = error_type or f"slower than {self.policy.slow_after:g} s"
         if type(phase) is HalfOpen:
-            self._reopen(phase.outage, call, now, f"a probe failed: {last}", pushback)
+            self._reopen(phase.outage, call, now, f"a probe failed: {last}", retry_after_hint)
         elif type(phase) is Closed:
             verdict = self._judge(phase, call, now, error_type or "slow")
             # A `When` predicate may have used the breaker meanwhile.
@@ -238,7 +242,7 @@ class Machine(Transitions):
             else:
                 outage.min_stream_time = self._min_stream_time(call, now)
                 outage.may_be_burst = isinstance(phase.counter, AdaptiveCounter)
-                self._trip(phase, now, outage, call, pushback)
+                self._trip(phase, now, outage, call, retry_after_hint)
 
     def _judge(
         self, phase: Closed, call: CallRecord, now: float, cause: str

@@ -74,7 +74,7 @@ class Outage:
     """How long it took to fail."""
     min_stream_time: float = 0.0
     """How long a stream must last to pass a probe, if streams broke after their first item."""
-    unanswered: "Closed | None" = None
+    silent_phase: "Closed | None" = None
     """The phase that ended in silence. A success from it shows that the trip was mistaken."""
     may_be_burst: bool = False
     """Whether the default rule tripped for failures, which one burst over a limit can cause."""
@@ -143,7 +143,7 @@ class Open:
     state: ClassVar[State] = State.OPEN
     outage: Outage
     until: float
-    standby: float = 0.0
+    probe_delay: float = 0.0
     """Seconds past `until` in which other processes have the turn to probe."""
 
 

@@ -19,18 +19,18 @@ SHORTEST_HUNG_INTERVAL, LONGEST_HUNG_INTERVAL = 2.0, 300.0
 
 def has_free_slot(phase: HalfOpen, policy: Policy, now: float) -> bool:
     """Whether one more probe may go. Probes that are overdue lose their slots here."""
-    held_for, may_hang = policy.probe_timeout, 2 * policy.probes_to_pass
+    held_for, max_unanswered = policy.probe_timeout, 2 * policy.probes_to_pass
     if policy.probes_take_turns:
         held_for = min(held_for, SHORTEST_HUNG_INTERVAL)
         # After idle time calls may come in bursts, and single probes would waste each burst.
-        may_hang = policy.probes_to_pass if phase.idle_for >= IDLE_AFTER_WAIT else 1
+        max_unanswered = policy.probes_to_pass if phase.idle_for >= IDLE_AFTER_WAIT else 1
     slots = phase.probe_slots
     while slots and now - (oldest := next(iter(slots))).started >= held_for:
         del slots[oldest]
     if phase.passed + len(slots) + len(phase.probing_streams) >= policy.probes_to_pass:
         return False
     outage = phase.outage
-    return len(outage.probes) < may_hang or now >= _next_despite_hung_probes(policy, outage)
+    return len(outage.probes) < max_unanswered or now >= _next_despite_hung_probes(policy, outage)
 
 
 def _next_despite_hung_probes(policy: Policy, outage: Outage) -> float:
@@ -80,7 +80,7 @@ def backoff_continues(policy: Policy, closed: Closed, now: float) -> bool:
     return closed.after_outage and now - closed.since <= within
 
 
-def wait(policy: Policy, outage: Outage, now: float, rounds: int, pushback: float) -> float:
+def wait(policy: Policy, outage: Outage, now: float, rounds: int, retry_after_hint: float) -> float:
     """How long to stay open, after `rounds` failed rounds of probing."""
     open_for, call_gap, took = policy.open_for, outage.call_gap(now), outage.probe_took
     if open_for is None:
@@ -89,5 +89,5 @@ def wait(policy: Policy, outage: Outage, now: float, rounds: int, pushback: floa
         usual, rest = open_for.wait(rounds, call_gap), 2 * took
     else:
         usual, rest = open_for, 0.0
-    # The pushback comes last, so that a NaN loses the comparison.
-    return max(usual, min(rest, LONGEST_EXTRA_WAIT), min(pushback, LONGEST_EXTRA_WAIT))
+    # The hint comes last, so that a NaN loses the comparison.
+    return max(usual, min(rest, LONGEST_EXTRA_WAIT), min(retry_after_hint, LONGEST_EXTRA_WAIT))

@@ -22,7 +22,6 @@ class Throttle:
 
     __slots__ = (
         "admitted_before",
-        "asked",
         "credit",
         "fails_sooner",
         "failures",
@@ -31,6 +30,7 @@ class Throttle:
         "last_call",
         "last_limited",
         "memory",
+        "offered",
         "served",
     )
 
@@ -38,7 +38,7 @@ class Throttle:
         self, now: float, overload: Overload, success_duration: float, admitted: int
     ) -> None:
         self.admitted_before = admitted
-        self.asked, self.served = float(overload.calls), float(overload.successes)
+        self.offered, self.served = float(overload.calls), float(overload.successes)
         self.failures = self.credit = 0.0
         self.failures_in_all = 0
         self.fails_sooner = overload.failure_duration < success_duration
@@ -49,7 +49,7 @@ class Throttle:
         self.judged_from = now + self.memory * max(0.5, self.share())
 
     def share(self) -> float:
-        return min(1.0, (ADMITTED_PER_SUCCESS * self.served + SPARE_CALLS) / self.asked)
+        return min(1.0, (ADMITTED_PER_SUCCESS * self.served + SPARE_CALLS) / self.offered)
 
     def is_over(self, now: float) -> bool:
         return now - self.last_limited >= max(ENDS_AFTER, self.memory)
@@ -57,7 +57,7 @@ class Throttle:
     def admits(self, now: float) -> bool:
         """Admitted calls are spaced evenly among the rejected ones."""
         kept = max(math.exp(min(0.0, self.last_call - now) / self.memory), 1 - 1 / MEMORY_CALLS)
-        self.asked, self.last_call = self.asked * kept + 1, now
+        self.offered, self.last_call = self.offered * kept + 1, now
         self.served, self.failures = self.served * kept, self.failures * kept
         if (share := self.share()) < 1:
             self.last_limited = now
@@ -78,7 +78,7 @@ class Throttle:
     def ignored(self) -> None:
         """The call says nothing about the dependency, so it must leave the share as it was."""
         self.served = max(0.0, self.served - self.fails_sooner)
-        self.asked = max(1.0, self.asked - 1 / self.share())
+        self.offered = max(1.0, self.offered - 1 / self.share())
 
     def failed(self, now: float, number: int) -> Evidence | None:
         """Count a failure. If throttling does not help, say so."""

@@ -64,7 +64,7 @@ class Transitions:
     next_due: float
     """No call is overdue before this."""
     ignores_successes: bool
-    """Whether a success with no `LONG_WAIT` would only move a latency average that is complete."""
+    """True while a success that took less than `LONG_WAIT` need only update the average."""
 
     def __init__(
         self,
@@ -86,11 +86,16 @@ class Transitions:
     # Opening and closing
 
     def _trip(
-        self, closed: Closed, now: float, outage: Outage, cause: Cause, pushback: float = 0.0
+        self,
+        closed: Closed,
+        now: float,
+        outage: Outage,
+        cause: Cause,
+        retry_after_hint: float = 0.0,
     ) -> None:
         self._note_trip(closed, now)
         outage.callers = len(self.in_flight) + 1
-        wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback)
+        wait = probing.wait(self.policy, outage, now, self.failed_rounds, retry_after_hint)
         self._move(Open(outage, now + wait), now, outage.reason, cause, numbers=outage.numbers)
 
     def _note_trip(self, closed: Closed, now: float) -> None:
@@ -98,13 +103,13 @@ class Transitions:
         self.failed_rounds = self.failed_rounds + 1 if continues else 0
 
     def _reopen(
-        self, outage: Outage, probe: CallRecord, now: float, reason: str, pushback: float
+        self, outage: Outage, probe: CallRecord, now: float, reason: str, retry_after_hint: float
     ) -> None:
         self.failed_rounds += 1
         outage.failed, outage.was_served = outage.failed + 1, False
         outage.failed_until, outage.probe_took = probe.started, probe.waited(now)
         outage.min_stream_time = self._min_stream_time(probe, now)
-        wait = probing.wait(self.policy, outage, now, self.failed_rounds, pushback)
+        wait = probing.wait(self.policy, outage, now, self.failed_rounds, retry_after_hint)
         self._move(Open(outage, now + wait), now, reason, probe)
 
     def _min_stream_time(self, failed: CallRecord, now: float) -> float:
@@ -179,23 +184,23 @@ class Transitions:
             self._move(self._fresh(now, with_ramp_up), now, reason, cause)
 
     def hold_open(
-        self, now: float, wait: float, reason: str, remote: RemoteOrigin, standby: float = 0.0
+        self, now: float, wait: float, reason: str, remote: RemoteOrigin, probe_delay: float = 0.0
     ) -> None:
         """The fleet says not to probe for `wait` seconds. A forced state stands."""
         phase = self.phase
         if isinstance(phase, Open):
-            phase.until, phase.standby = now + wait, standby
+            phase.until, phase.probe_delay = now + wait, probe_delay
         elif isinstance(phase, HalfOpen):
-            self._move(Open(phase.outage, now + wait, standby), now, reason, remote)
+            self._move(Open(phase.outage, now + wait, probe_delay), now, reason, remote)
         elif isinstance(phase, Closed):
             self._note_trip(phase, now)
             outage = Outage(reason, remote.source, now)
-            self._move(Open(outage, now + wait, standby), now, reason, remote)
+            self._move(Open(outage, now + wait, probe_delay), now, reason, remote)
 
     def cancel_probe_delay(self) -> None:
         """No other process has the turn to probe any more."""
         if isinstance(self.phase, Open):
-            self.phase.standby = 0.0
+            self.phase.probe_delay = 0.0
 
     def adopt_failed_rounds(self, rounds: int) -> None:
         """The wait grows with the fleet's failed rounds, whichever process probed."""
@@ -207,7 +212,7 @@ class Transitions:
 
     def _fresh(self, now: float, with_ramp_up: bool) -> Closed:
         ramp = Ramp(now, self.policy.ramp_up) if with_ramp_up and self.policy.ramp_up else None
-        after_hang = bool((outage := outage_of(self.phase)) and outage.unanswered)
+        after_hang = bool((outage := outage_of(self.phase)) and outage.silent_phase)
         counter = self.policy.trip.start(now, self.on_fault)
         return Closed(counter, now, with_ramp_up, ramp, after_hang)
 

@@ -174,7 +174,7 @@ class SharedPort:
             self._clients.discard(client)
 
     def _has_lost_its_workers(self) -> bool:
-        """A master cannot show workers that have changed their user, so it leaves them the port."""
+        """If the workers run as another user, the master cannot see them and must free the port."""
         return self._agent.process_tree.is_master() and not self._agent.others()
 
     def _scrape(self) -> str:

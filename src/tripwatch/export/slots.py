@@ -127,7 +127,7 @@ def render(folder: Path, has_answered: Mapping[Path, bool]) -> str:
 def _parse(exposition: str, inherited: Mapping[str, Mapping[str, float]]) -> Families:
     """The client library writes HELP, then TYPE, then the samples of each family."""
     families: Families = {}
-    # Prometheus refuses a whole scrape in which a label repeats, and renames its own clashes so.
+    # Prometheus refuses a scrape in which a label repeats, so a clash becomes `exported_...`.
     for before in "{,":
         exposition = exposition.replace(f'{before}{LABEL}="', f'{before}exported_{LABEL}="')
     for block in f"\n{exposition}".rstrip("\n").split("\n# HELP ")[1:]:

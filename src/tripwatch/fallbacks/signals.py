@@ -28,7 +28,12 @@ class _Uses:
 
 
 _FALLBACKS = Instrument(
-    names.FALLBACKS, "counter", "{call}", "Calls given to a fallback handler", _Uses.points, width=3
+    names.FALLBACKS,
+    "counter",
+    "{call}",
+    "Calls given to a fallback handler",
+    _Uses.points,
+    series_each=3,
 )
 _uses: WeakKeyDictionary[Emitter, _Uses] = WeakKeyDictionary()
 _counting = ForkSafeLock()

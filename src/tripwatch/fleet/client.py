@@ -24,7 +24,7 @@ class Reply(NamedTuple):
     is_forgotten: bool
     """Redis has forgotten the sender, and ignored its reports."""
     records: dict[str, Record] | None
-    """Every circuit that has one, unless the sender gave a revision that leads to this one."""
+    """All the records, or None if the sender can catch up from the updates alone."""
 
 
 class FleetClient:

@@ -14,9 +14,9 @@ from tripwatch.core.states import HALF_OPEN
 from tripwatch.fleet.records import Record, Report, SharedOutage, milliseconds, write_trace
 from tripwatch.telemetry.changes import TracedOrigin
 
-TURN = 0.25
+TURN_TIMEOUT = 0.25
 """How long a turn may go unused before more processes are offered one."""
-LONGEST_LINE = 15
+MAX_WAITING_PROCESSES = 15
 CLOSING_JITTER = 0.1
 LONGEST_PROBE = 10.0
 """How long one process's probes keep the others waiting, in one turn."""
@@ -24,7 +24,7 @@ RENEW_EVERY = 0.5
 WATCH_EVERY = 0.05
 STALE_AFTER = 30.0
 IDLE_AFTER = 5.0
-SPARSE_AFTER = 2.0
+KEEPS_TURN_IF_IDLE_FOR = 2.0
 """With no call for this long, the first in line keeps a turn that it has not used."""
 
 
@@ -115,7 +115,7 @@ class CircuitSync:
             outage is None
             or outage.over
             or process in outage.line
-            or len(outage.line) >= LONGEST_LINE
+            or len(outage.line) >= MAX_WAITING_PROCESSES
         ):
             return None
         if circuit.is_shadow or now - self.last_call > IDLE_AFTER:
@@ -151,30 +151,30 @@ class CircuitSync:
                 self.check_at = min(self.check_at, now + WATCH_EVERY)
 
     def _hold(self, circuit: SharedCircuit, outage: SharedOutage, process: str, now: float) -> None:
-        if circuit.forcing:
+        if circuit.force_token:
             self._held_for = None
             return
         self.outage = outage
         # Turns that go unused are offered to 1, 2, 4 and 7 more processes, and then to all.
-        place = outage.line.index(process) if process in outage.line else LONGEST_LINE + 1
+        place = outage.line.index(process) if process in outage.line else MAX_WAITING_PROCESSES + 1
         held_for = (outage.id, outage.turn, outage.busy), place
         if held_for == self._held_for or self._keeps_its_turn(circuit, now):
             return
         self._held_for = held_for
-        my_turn = max(outage.probe_at, outage.busy_until) + TURN * place.bit_length()
+        my_turn = max(outage.probe_at, outage.busy_until) + TURN_TIMEOUT * place.bit_length()
         # A probe that has begun is left to finish, or a slow one might never close the circuit.
         has_begun = circuit.probing_since is not None or circuit.probes_passed
         if not (circuit.state is HALF_OPEN and (has_begun or my_turn <= now)):
             wait = max(0.0, outage.probe_at - now)
-            standby = max(0.0, my_turn - now - wait)
+            probe_delay = max(0.0, my_turn - now - wait)
             reason = f"the fleet saw {outage.reason}"
-            circuit.hold_open(wait, standby, reason, TracedOrigin(span_context=outage.origin))
+            circuit.hold_open(wait, probe_delay, reason, TracedOrigin(span_context=outage.origin))
         circuit.adopt_failed_rounds(outage.rounds)
 
     def _keeps_its_turn(self, circuit: SharedCircuit, now: float) -> bool:
         """Otherwise an unhealthy, busy process would take every turn before this one had a call."""
         was_first = self._held_for is not None and self._held_for[1] == 0
-        return was_first and now - self.last_call > SPARSE_AFTER and circuit.may_probe
+        return was_first and now - self.last_call > KEEPS_TURN_IF_IDLE_FOR and circuit.may_probe
 
     def _end(self, circuit: SharedCircuit, outage: SharedOutage, now: float) -> None:
         if self.outage is None or self.outage.id != outage.id:

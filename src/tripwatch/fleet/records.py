@@ -16,7 +16,7 @@ TOO_LARGE = 10**14
 _TRACE = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
 
 T = TypeVar("T")
-Whole = Annotated[int, msgspec.Meta(ge=0, lt=TOO_LARGE)]
+NonNegativeInt = Annotated[int, msgspec.Meta(ge=0, lt=TOO_LARGE)]
 
 Report = dict[str, object]
 """What is sent to the script about one circuit."""
@@ -44,15 +44,15 @@ class SharedOutage(msgspec.Struct):
     trace: str
     host: str
     """The one host that it binds, if no other had the breaker when it began. Otherwise empty."""
-    at: Whole
-    wait: Whole
-    turn: Whole
-    rounds: Whole
+    at: NonNegativeInt
+    wait: NonNegativeInt
+    turn: NonNegativeInt
+    rounds: NonNegativeInt
     line: list[str]
     """The processes that wait to probe, in the order of their turns."""
-    busy: Whole
+    busy: NonNegativeInt
     over: bool
-    expires: Whole
+    expires: NonNegativeInt
     clock: ClockOffset = ClockOffset(0, 0.0)
     """When it was read. The properties use this to give times by `time.monotonic`."""
 
@@ -91,9 +91,9 @@ class Record(msgspec.Struct, frozen=True):
 class Update(msgspec.Struct):
     """A message that takes a reader from one revision to the next."""
 
-    previous: Whole
-    revision: Whole
-    now: Whole
+    previous: NonNegativeInt
+    revision: NonNegativeInt
+    now: NonNegativeInt
     name: str
     record: Record
 

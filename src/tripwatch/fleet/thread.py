@@ -39,7 +39,7 @@ class StoreThread:
     def __init__(self, client: FleetClient, host: str, container: str, quorum: Quorum) -> None:
         self._client, self._place, self._quorum = client, (host, container), quorum
         # A plain dict, because a copy of it is atomic while other threads make breakers.
-        self._links: dict[Callable[[], SharedCircuit | None], CircuitSync] = {}
+        self._syncs: dict[Callable[[], SharedCircuit | None], CircuitSync] = {}
         self._cache = RecordCache(host)
         self.is_stopped = False
         self.start()
@@ -55,7 +55,7 @@ class StoreThread:
         self._diff: HeartbeatDiff | None = None
         self._wants_heartbeat = False
         self._last_heartbeat = self._next_heartbeat = self._votes_from = -math.inf
-        for link in self._links.copy().values():
+        for link in self._syncs.copy().values():
             link.reset()
         start_thread(self._run, os.getpid())
 
@@ -64,7 +64,7 @@ class StoreThread:
     def attach(self, circuit: SharedCircuit) -> CircuitSync:
         link = CircuitSync(circuit.name)
         link.follow(circuit, self._cache[circuit.name], self.process_id)
-        self._links[circuit.weak()] = link
+        self._syncs[circuit.weak()] = link
         if not self._wants_heartbeat:
             self._wants_heartbeat = True
             self.mark_dirty(link)
@@ -97,11 +97,11 @@ class StoreThread:
 
     def _members(self) -> Members:
         members = []
-        for reference, link in self._links.copy().items():
+        for reference, link in self._syncs.copy().items():
             if circuit := reference():
                 members.append((link, circuit))
             else:
-                del self._links[reference]
+                del self._syncs[reference]
         return members
 
     def _work(self) -> float:
@@ -112,7 +112,7 @@ class StoreThread:
             self.has_tried_once.set()
             return -math.inf
         return min(
-            [self._heartbeat_due(), *(link.check_at for link in self._links.copy().values())]
+            [self._heartbeat_due(), *(link.check_at for link in self._syncs.copy().values())]
         )
 
     def _heartbeat_due(self) -> float:
@@ -121,7 +121,7 @@ class StoreThread:
 
     def _follow(self) -> list[tuple[CircuitSync, Report]]:
         now, reports = time.monotonic(), []
-        for reference, link in self._links.copy().items():
+        for reference, link in self._syncs.copy().items():
             if not (link.is_dirty or link.unsent or link.check_at <= now):
                 continue
             link.is_dirty, link.check_at = False, math.inf
@@ -147,7 +147,7 @@ class StoreThread:
                     self._cache.update(update)
                 update = self._inbox.get_nowait()
         if names:
-            for link in self._links.copy().values():
+            for link in self._syncs.copy().values():
                 if link.name in names:
                     link.is_dirty = True
 
@@ -219,5 +219,5 @@ class StoreThread:
         self._mark_all_dirty()
 
     def _mark_all_dirty(self) -> None:
-        for link in self._links.copy().values():
+        for link in self._syncs.copy().values():
             link.is_dirty = True

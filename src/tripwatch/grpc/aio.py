@@ -57,7 +57,7 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
                 guarded.on_idle_timeout(call.time_out)
         except BaseException as error:
             guarded.raised(error)
-            if guarded.timeout_details and isinstance(error, asyncio.CancelledError):
+            if guarded.timeout_message and isinstance(error, asyncio.CancelledError):
                 return timed_out(guarded)
             raise
         return call

@@ -74,7 +74,7 @@ def rejected(error: RejectedError) -> "FailedCall":
 def timed_out(guarded: GuardedCall) -> "FailedCall":
     code = grpc.StatusCode.DEADLINE_EXCEEDED
     return FailedCall(
-        aio.AioRpcError(code, aio.Metadata(), aio.Metadata(), guarded.timeout_details)
+        aio.AioRpcError(code, aio.Metadata(), aio.Metadata(), guarded.timeout_message)
     )
 
 
@@ -82,7 +82,7 @@ class _Proxy:
     """Forwards everything to gRPC's call, and makes sure that its end is recorded."""
 
     def __init__(self, rpc: Any, guarded: GuardedCall) -> None:
-        self._rpc, self._guarded, self._interceptors = rpc, guarded, asyncio.current_task()
+        self._rpc, self._guarded, self._interceptor_task = rpc, guarded, asyncio.current_task()
         # The channel uses these on every call, and `__getattr__` is slow.
         self.done, self.cancel, self.add_done_callback = rpc.done, rpc.cancel, rpc.add_done_callback
         if rpc.done():
@@ -94,8 +94,8 @@ class _Proxy:
         rpc = object.__getattribute__(self, "_rpc")
         # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's
         # timeout cancels that wait and would leave the RPC running with nobody to end it.
-        if (task := self._interceptors) is not None:
-            self._interceptors = None
+        if (task := self._interceptor_task) is not None:
+            self._interceptor_task = None
             task.add_done_callback(lambda _: task.cancelled() and rpc.cancel())
         return getattr(rpc, name)
 

@@ -36,7 +36,7 @@ class GuardedCall:
     """
 
     idle_timeout: float | None = None
-    timeout_details = ""
+    timeout_message = ""
     is_awaited = False
     request: object = None
     _is_waiting = True
@@ -89,7 +89,7 @@ class GuardedCall:
     def on_idle_timeout(self, cancel_rpc: Callable[[], object]) -> None:
         """Say how to end the RPC when `idle_timeout` runs out. The function must be quick."""
         self._cancel_rpc = cancel_rpc
-        if self.timeout_details:
+        if self.timeout_message:
             cancel_rpc()
 
     def _set_timer(self, delay: float) -> None:
@@ -105,7 +105,7 @@ class GuardedCall:
 
     def _time_out(self) -> None:
         missing = "first message" if self.streams else "progress or response"
-        self.timeout_details = (
+        self.timeout_message = (
             f"Deadline Exceeded: no {missing} within the breaker's timeout of "
             f"{self.idle_timeout:g} s"
         )
@@ -135,7 +135,7 @@ class GuardedCall:
 
     def cancelled(self) -> None:
         """It was cancelled on this side, by the caller or by `idle_timeout`."""
-        if self.timeout_details:
+        if self.timeout_message:
             self._ended(_STATUS_FIELDS[StatusCode.DEADLINE_EXCEEDED])
             self.permit.timed_out(error_type="DEADLINE_EXCEEDED")
         else:

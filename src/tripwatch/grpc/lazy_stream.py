@@ -43,7 +43,7 @@ class LazyStream(CallProxy):
         with suppress(futures.CancelledError):
             return first.result()
         self._guarded.cancelled()
-        self._rpc = TimeoutRpcError(self._guarded.timeout_details)
+        self._rpc = TimeoutRpcError(self._guarded.timeout_message)
         self._read = self._rpc.result
         raise self._rpc
 

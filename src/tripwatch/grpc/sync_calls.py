@@ -82,9 +82,9 @@ class PendingCall(CallProxy, grpc.RpcError):
         guarded.on_idle_timeout(rpc.cancel)
 
     def _current(self) -> Any:
-        if self._guarded.timeout_details and self._rpc.cancelled():
+        if self._guarded.timeout_message and self._rpc.cancelled():
             self._guarded.cancelled()
-            self._rpc = TimeoutRpcError(self._guarded.timeout_details)
+            self._rpc = TimeoutRpcError(self._guarded.timeout_message)
         return self._rpc
 
     def _wait(self, name: str, *args: Any) -> Any:

@@ -205,7 +205,7 @@ class Exchange:
         """How much of `timeout` is left. Ask as soon as the head of the response has come."""
         assert self.timeout is not None
         left = self.timeout - self.waited
-        # A long upload or the client's own retries were let through, so do not waste their answer.
+        # If a long upload or the client's own retries used it up, the body gets a new one.
         return left if left > 0 else self.timeout
 
     def idle_timeout(self, read_timeout: Any, headers: Mapping[str, str]) -> Any:

@@ -47,9 +47,9 @@ class HttpxExchange(Exchange):
     def __enter__(self) -> None:
         request, httpx = self._request, self._library.module
         self._extensions, self._stream = extensions, stream = request.extensions, request.stream
-        callers = extensions.get("timeout", {})
-        self.timeouts = timeouts = _Timeouts(callers)
-        timeouts.exchange, timeouts.callers = self, callers
+        caller_timeouts = extensions.get("timeout", {})
+        self.timeouts = timeouts = _Timeouts(caller_timeouts)
+        timeouts.exchange, timeouts.caller_timeouts = self, caller_timeouts
         request.extensions = {**extensions, "timeout": timeouts}
         if self.timeout is not None:
             timeouts.limit_all(self.timeout, httpx.ReadTimeout)
@@ -124,13 +124,13 @@ class HttpxExchange(Exchange):
             raise
 
     def judge(self, error: Exception) -> None:
-        httpx, callers = self._library.module, dict(self.timeouts.callers)
+        httpx, caller_timeouts = self._library.module, dict(self.timeouts.caller_timeouts)
         if isinstance(error, httpx.ConnectTimeout):
-            self.record_timeout(error, callers.get("connect"), is_connect=True)
+            self.record_timeout(error, caller_timeouts.get("connect"), is_connect=True)
         elif isinstance(error, httpx.WriteTimeout):
-            self.record_timeout(error, callers.get("write"), is_connect=False)
+            self.record_timeout(error, caller_timeouts.get("write"), is_connect=False)
         elif isinstance(error, httpx.ReadTimeout | TimeoutError):
-            self.record_timeout(error, callers.get("read"), is_connect=False)
+            self.record_timeout(error, caller_timeouts.get("read"), is_connect=False)
         else:
             super().judge(error)
 
@@ -145,7 +145,7 @@ class _Timeouts(dict[str, float | None]):
     connection, but "read" is looked up again each time that data comes for one of those.
     """
 
-    callers: dict[str, float | None]
+    caller_timeouts: dict[str, float | None]
     """Each lookup reads these again, since the Anthropic SDK changes them once a stream begins."""
     exchange: Exchange | None = None
     _is_first_lookup = True
@@ -166,7 +166,7 @@ class _Timeouts(dict[str, float | None]):
             dict.__setitem__(self, wait, shorter(dict.get(self, wait), seconds))
 
     def __setitem__(self, wait: str, seconds: float | None) -> None:
-        self.callers[wait] = seconds
+        self.caller_timeouts[wait] = seconds
         super().__setitem__(wait, seconds)
 
     def get(self, wait: str, default: Any = None) -> Any:
@@ -177,7 +177,7 @@ class _Timeouts(dict[str, float | None]):
                     exchange.pause()
             elif exchange.is_paused:
                 exchange.resume()
-        seconds = self.callers.get(wait, default)
+        seconds = self.caller_timeouts.get(wait, default)
         if self.limit is None:
             return seconds
         if wait == "read":

@@ -123,7 +123,7 @@ class Emitter:
             self.fault("logging", fault)
 
     def notice_level(self) -> int:
-        """INFO, or WARNING while no logging is configured, since Python then prints no less."""
+        """INFO, or WARNING while no logging is configured, since Python then drops INFO."""
         with suppress(Exception):  # Writing the record reports a logger that is at fault.
             logger = self.logs.logger_for(logging.WARNING)
             if logger is stdlib_logger and not logger.hasHandlers():

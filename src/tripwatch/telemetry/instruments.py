@@ -37,7 +37,7 @@ class Instrument:
     """A counter's is given the source's totals, and must not block. Others get its owner."""
     combine: Callable[[float, float], float] = operator.add
     """How the values of sources that share a series become one."""
-    width: int = 1
+    series_each: int = 1
     """How many series one circuit needs in an incident."""
     falls_to_zero: bool = False
     """Report 0 for a series that has no source left, since a pushed value would linger."""
@@ -63,7 +63,7 @@ class Observed:
     """One instrument on one provider."""
 
     def __init__(self, instrument: Instrument) -> None:
-        self.instrument, self.limiter = instrument, SeriesLimiter(instrument.width)
+        self.instrument, self.limiter = instrument, SeriesLimiter(instrument.series_each)
 
     def collect(self, sources: Callable[[], list[Source]]) -> list[Observation]:
         instrument, limiter = self.instrument, self.limiter
@@ -128,7 +128,7 @@ class Durations:
     """The histogram on one provider."""
 
     def __init__(self, meter: Meter) -> None:
-        self._limiter = SeriesLimiter(width=4)
+        self._limiter = SeriesLimiter(series_each=4)
         self.record = meter.create_histogram(
             names.CALL_DURATION,
             "s",

@@ -20,7 +20,7 @@ RESERVED_CIRCUITS = 200
 """How many circuits can still get their own series when they first have an incident."""
 RESERVED_OUTSIDE_GROUPS = 25
 """How many breakers that are in no group get theirs, however many the groups have used."""
-SHARED_PART = 20
+OVERFLOW_DIVISOR = 20
 """One series in so many is kept for the names that breakers share."""
 VALUES_PER_NAME = 12
 _OPEN_ENDED = (names.ERROR_TYPE, names.CAUSE)
@@ -62,15 +62,15 @@ class Series:
 
 
 class SeriesLimiter:
-    """One instrument's series. `width` is how many of them one circuit needs in an incident."""
+    """One instrument's series. `series_each` is how many one circuit needs in an incident."""
 
     limit = SDK_LIMIT
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, series_each: int) -> None:
         self.series: dict[Labels, Series] = {}
         self.is_full = False
-        self._width = width
-        self._left_outside_groups = RESERVED_OUTSIDE_GROUPS * width
+        self._series_each = series_each
+        self._left_outside_groups = RESERVED_OUTSIDE_GROUPS * series_each
         self._named = self._shared = 0
         self._values: Counter[Labels] = Counter()
 
@@ -93,19 +93,23 @@ class SeriesLimiter:
         shared = tuple({**who.fields, names.NAME: name}.items())
         if self._is_new(shared, labels):
             self._shared += 1
-            if self._shared > self.limit // SHARED_PART // 2:
+            if self._shared > self.limit // OVERFLOW_DIVISOR // 2:
                 shared = ((names.NAME, OTHER),)
         return self._add(shared, labels)
 
     def _room(self, who: SeriesLabels, optional: bool) -> int:
         """How many series may have been named, for this breaker to get one more."""
-        named = self.limit - self.limit // SHARED_PART - RESERVED_OUTSIDE_GROUPS * self._width
-        quiet = named - RESERVED_CIRCUITS * self._width
+        named = (
+            self.limit
+            - self.limit // OVERFLOW_DIVISOR
+            - RESERVED_OUTSIDE_GROUPS * self._series_each
+        )
+        limit_if_healthy = named - RESERVED_CIRCUITS * self._series_each
         if who.priority is Priority.INCIDENT and not optional:
             return named
         if who.priority is Priority.OVERFLOW:
             return 0
-        return quiet * 2 // 3 if optional or who.group else quiet
+        return limit_if_healthy * 2 // 3 if optional or who.group else limit_if_healthy
 
     def _key(self, name: Labels, labels: Labels) -> Labels:
         """Past a few error types or causes for one name, all others are `_OTHER`."""

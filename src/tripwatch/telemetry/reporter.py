@@ -117,7 +117,7 @@ class CallReporter:
         if outcome is SUCCESS and logs.lowest > DEBUG:  # noqa: SIM102
             if logs.wrapper is get_config()["wrapper_class"]:
                 return
-        # A failed probe is told by the record of its round, of which few are above DEBUG.
+        # A failed probe is routine, because its state change is logged too.
         level = DEBUG if outcome in _ROUTINE or call.state is HALF_OPEN else INFO
         try:
             if self._logs.logger_for(level) is not None:

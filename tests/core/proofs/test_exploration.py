@@ -54,8 +54,13 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
             "pass",
             "ignored call moves|answered call holds",
         ),
-        ("_answered", "call.phase is phase.outage.unanswered", "False", "a late answer withdraws"),
-        ("_answered", "call.phase is phase.outage.unanswered", "True", "a stale result moves"),
+        (
+            "_answered",
+            "call.phase is phase.outage.silent_phase",
+            "False",
+            "a late answer withdraws",
+        ),
+        ("_answered", "call.phase is phase.outage.silent_phase", "True", "a stale result moves"),
         ("was_burst", " and outage.was_served", "", "only a served burst needs no probes"),
         ("_move", "self._end_throttling(now, reason, cause)", "pass", "throttling ends before"),
         (

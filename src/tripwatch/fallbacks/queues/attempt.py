@@ -22,7 +22,7 @@ class ReplayAttempt(Invocation):
         self.deferred_id = call.id
         self.is_done = False
         self.is_own_fault = False
-        """Whether its failure is no sign of an outage, so no other call is needed to judge it."""
+        """Whether the call itself, and not an outage, is known to have caused the failure."""
         self.error: BaseException | None = None
         self.error_type = "failed_result"
         self.abandoned = []

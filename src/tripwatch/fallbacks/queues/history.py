@@ -6,7 +6,7 @@ from tripwatch.breaker.guarded import GuardedFunction
 from tripwatch.fallbacks.queues.record import DeferredCall
 
 # The oldest call is tried this many times in a row, so that a short outage changes no order.
-TRIES_IN_PLACE = 3
+TRIES_BEFORE_SKIPPING = 3
 # After this many failures in a row, each replay gives up on the function at its first failure.
 LONGEST_STREAK = 32
 # It gives up sooner once a failed call has succeeded: that looks like a rate limit, not bad calls.

@@ -36,8 +36,8 @@ class Queue:
     Args:
         max_size: The most calls to hold, waiting and set aside together (1,000,000).
         max_age: Seconds after which a waiting call is set aside (one day).
-        max_failures: A call that fails this often, outages apart, is set aside (5).
-        retry_wait: Seconds that such a call rests, doubled at each further failure (10).
+        max_failures: A call that fails this often, excluding outages, is set aside (5).
+        retry_wait: Seconds that such a call waits, doubled at each further failure (10).
         timeout: Seconds to wait for the file or the broker (10).
         clock: The source of ages, which must outlast the process (`time.time`).
     """

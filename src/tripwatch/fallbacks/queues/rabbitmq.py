@@ -117,7 +117,7 @@ class RabbitMQCursor:
         self._selected: tuple[str, Held]
         self._unmoved: set[str] = set()
         """The ids of calls that could not be moved. They are not selected again."""
-        self._earlier_notes: list[int] = []
+        self._crashed_attempts: list[int] = []
         self._own_notes: list[int] = []
         self._has_begun = self.is_detached = False
 
@@ -166,7 +166,7 @@ class RabbitMQCursor:
             return not (call.function in skipping or call.id in self._unmoved or is_resting(each))
 
         self._ack(self._own_notes)
-        self._earlier_notes = []
+        self._crashed_attempts = []
         if self._channel and (
             not self._channel.is_open or time.monotonic() - self._opened > LONGEST_HOLD
         ):
@@ -209,7 +209,7 @@ class RabbitMQCursor:
             storage.writer.channel.publish(storage.attempts, call_id, persistent=False)
             while note := channel.get(storage.attempts):
                 if note.redelivered:
-                    (self._earlier_notes if note.body == call_id else others).append(note.tag)
+                    (self._crashed_attempts if note.body == call_id else others).append(note.tag)
                 elif note.body == call_id:
                     self._own_notes.append(note.tag)
                 else:  # Another replayer published it just now, and will not find it to erase it.
@@ -218,7 +218,7 @@ class RabbitMQCursor:
                     break
             for tag in others:
                 channel.put_back(tag)
-        return len(self._earlier_notes)
+        return len(self._crashed_attempts)
 
     def detach(self, erase_attempt: bool) -> None:
         if erase_attempt:
@@ -237,7 +237,7 @@ class RabbitMQCursor:
     def remove(self) -> None:
         name, message = self._selected
         self.held[name].remove(message)
-        for tags in ([message.tag], self._earlier_notes, self._own_notes):
+        for tags in ([message.tag], self._crashed_attempts, self._own_notes):
             self._ack(tags)
 
     def move(self, state: str, call: DeferredCall) -> bool:

@@ -23,7 +23,7 @@ from tripwatch.fallbacks.queues.executor import Executor
 from tripwatch.fallbacks.queues.history import (
     LONGEST_STREAK,
     SHORT_STREAK,
-    TRIES_IN_PLACE,
+    TRIES_BEFORE_SKIPPING,
     FailureHistory,
 )
 from tripwatch.fallbacks.queues.options import QueueSettings
@@ -133,7 +133,7 @@ class _Replay:
         return {
             name
             for name, history in self._histories.items()
-            if history.streak >= (1 if name in self._failed_functions else TRIES_IN_PLACE)
+            if history.streak >= (1 if name in self._failed_functions else TRIES_BEFORE_SKIPPING)
         }
 
     def _select(self, failing: set[str]) -> DeferredCall | None:
@@ -181,7 +181,7 @@ class _Replay:
     async def _replay(self, call: DeferredCall, history: FailureHistory) -> None:
         attempt, fields = ReplayAttempt(history.function, call), self._fields(call)
         executor = self._replayer.executor
-        make_way = partial(self._make_way, self._cursor, call, history)
+        make_way = partial(self._detach_slow_call, self._cursor, call, history)
         with history.function.emitter().span(names.REPLAY_EVENT, fields, trace_links(call)):
             try:
                 executor.timers[make_way] = monotonic() + SLOW_AFTER
@@ -207,7 +207,9 @@ class _Replay:
                 self._report(*await self._store_failure(call, history, attempt), fields)
             attempt.raise_if_signalled()
 
-    def _make_way(self, cursor: Cursor, call: DeferredCall, history: FailureHistory) -> None:
+    def _detach_slow_call(
+        self, cursor: Cursor, call: DeferredCall, history: FailureHistory
+    ) -> None:
         """The call runs on, and stays out of reach of the replays that now go on without it."""
         cursor.detach(erase_attempt=False)
         history.slow_calls.add(call.id)
