@@ -43,17 +43,18 @@ def at_depth(depth: int, action: Callable[[], object]) -> object:
     return at_depth(depth - 1, action) if depth else action()
 
 
-def measure(make_client: Callable[[], Batch]) -> list[float]:
-    spent = 0.0
+def measure(make_client: Callable[[], Batch], is_shared: bool) -> list[float]:
+    """A client `is_shared` where it can be, since no two connections cost quite the same."""
+    spent, shared = 0.0, make_client() if is_shared else None
 
     def contender(switch: Callable[[], None]) -> Batch:
         switch()
-        batch = make_client()
+        batch = shared or make_client()
 
         def run(times: int) -> None:
             nonlocal spent
             switch()
-            batch(5)  # The circuit is made here, outside the measured part.
+            batch(25)  # Switching makes a new circuit, and Python must optimise the code again.
             started = time.process_time()
             at_depth(STACK_DEPTH, partial(batch, times))
             spent += time.process_time() - started
@@ -61,7 +62,7 @@ def measure(make_client: Callable[[], Batch]) -> list[float]:
         return run
 
     batches = {"bare": contender(tripwatch.uninstrument), "auto": contender(tripwatch.instrument)}
-    took = cpu_times(batches, times=100, rounds=41, clock=lambda: spent)
+    took = cpu_times(batches, times=60, rounds=101, clock=lambda: spent)
     return [took["bare"], took["auto"] / took["bare"]]
 
 
@@ -108,7 +109,7 @@ def main() -> None:
         print_table(
             f"Automatic shadow: the client's CPU time for a {BODY}-byte answer, no SDK set up",
             ["client", "bare, µs", "instrumented, ratio"],
-            [[name, *measure(make)] for name, make in clients.items()],
+            [[name, *measure(make, name != "gRPC, async")] for name, make in clients.items()],
         )
         for close in http.closers:
             http.runner.run(close())

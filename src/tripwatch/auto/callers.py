@@ -5,6 +5,7 @@ looks at the packages on the stack, whose names are public and outlast their int
 """
 
 import sys
+from functools import partial
 from typing import Any
 
 from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, get_current
@@ -13,7 +14,13 @@ SUPPRESSED = _SUPPRESS_INSTRUMENTATION_KEY
 
 # The deepest case is a credential lookup through Azure's pipeline, at about half of this.
 FRAMES = 48
+# This many reach an adapter that is already guarding the call, even through a second client.
+NEAR_FRAMES = 12
 MAX_MODULES = 4096
+
+# Only these look up credentials through httpx or aiohttp.
+_CREDENTIALS = "aiobotocore", "azure.identity", "google.auth", "msal"
+has_no_credential_library = partial(sys.modules.keys().isdisjoint, _CREDENTIALS)
 
 # The nearest caller that says True or False decides. A module has its package's answer, unless it
 # has a row of its own.
@@ -53,12 +60,16 @@ def is_suppressed() -> object:
     return get_current().get(SUPPRESSED)
 
 
-def is_exempt(skip: int = 0) -> bool:
+def is_httpx_exempt() -> bool:
+    return is_exempt(1, NEAR_FRAMES if has_no_credential_library() else FRAMES)
+
+
+def is_exempt(skip: int = 0, frames: int = FRAMES) -> bool:
     """Whether this call must not be guarded. The nearest `skip` callers are not asked."""
     if is_suppressed():
         return True
     frame: Any = sys._getframe(skip + 1)
-    for _ in range(FRAMES):
+    for _ in range(frames):
         if (module := frame.f_globals.get("__name__")) not in _undecided:
             if (answer := _answer_for(module)) is not None:
                 return answer

@@ -1,6 +1,5 @@
 """The patches for HTTP clients."""
 
-import sys
 import weakref
 from functools import partial, wraps
 from typing import Any
@@ -9,7 +8,7 @@ from opentelemetry.context import get_current
 
 from tripwatch._fork import ForkSafeLock
 from tripwatch.auto import state
-from tripwatch.auto.callers import SUPPRESSED, is_exempt
+from tripwatch.auto.callers import SUPPRESSED, has_no_credential_library, is_exempt, is_httpx_exempt
 from tripwatch.auto.state import Circuits
 from tripwatch.auto.wrappers import (
     FaultBarrier,
@@ -56,11 +55,6 @@ def _patch_requests_pool(get_pool: Function) -> Function:
 # aiohttp
 
 
-# The libraries that can look up credentials through aiohttp.
-_CREDENTIALS = "aiobotocore", "azure.identity", "google.auth"
-_imported = sys.modules.keys()
-
-
 def _patch_aiohttp(request: Function) -> Function:
     """A request's own middlewares replace its session's, so ours is added to each request."""
 
@@ -71,7 +65,7 @@ def _patch_aiohttp(request: Function) -> Function:
                 given = session._middlewares if middlewares is None else middlewares
                 ours = circuits.aiohttp_middleware
                 # Reading the stack is costly, so it is left out where it could find nothing.
-                if given or in_async_transport.get() or not _imported.isdisjoint(_CREDENTIALS):
+                if given or in_async_transport.get() or not has_no_credential_library():
                     middlewares = *(given or ()), partial(_unless_exempt, ours)
                 else:
                     middlewares = (ours,)
@@ -122,7 +116,7 @@ def _on_event(reference: weakref.ref[Any], method: str, /, **event: Any) -> None
 
 
 _HTTPX: dict[str, Function] = {
-    "HTTPTransport.handle_request": partial(guarded, _send_httpx),
+    "HTTPTransport.handle_request": partial(guarded, _send_httpx, exempt=is_httpx_exempt),
     "AsyncHTTPTransport.handle_async_request": partial(async_guarded, _async_send_httpx),
 }
 PATCHES: dict[str, dict[str, Function]] = {

@@ -1,5 +1,7 @@
 """The one path of every call: `admit` gives a `Call` or raises, and `Call.settle` ends it."""
 
+import math
+import sys
 from contextvars import Token
 from types import TracebackType
 from typing import Self, TypeAlias
@@ -30,6 +32,8 @@ Scope: TypeAlias = tuple[Token[tuple[TracedCall, ...]], Token[Context] | None]
 
 # Python looks up a method of an imported name slowly, and every call needs this one.
 _current_replay = replaying.get
+# A success that waited less than this is counted without the lock. Only the GIL makes that safe.
+_QUICK = LONG_WAIT if getattr(sys, "_is_gil_enabled", lambda: True)() else -math.inf
 
 
 def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "Call":
@@ -147,8 +151,10 @@ class Call(TracedCall):
             self.waiting_since = now
             if engine.settings.slow_after and not is_replay:
                 with engine.lock:
-                    if self in engine.in_flight and self.first_item_after is None:
-                        engine.machine.watch(self)
+                    engine.machine.watch(self)
+                    # This comes second, since another thread may settle it without the lock.
+                    if self not in engine.in_flight or self.first_item_after is not None:
+                        engine.machine.unwatch(self)
         return now
 
     def first_item(self) -> None:
@@ -228,44 +234,32 @@ class Call(TracedCall):
         dependency asked to be left alone.
         """
         engine = self.engine
-        machine, clock, lock = engine.machine, engine.clock, engine.lock
-        try:
-            if not lock.acquire(False):
-                wait_for(lock)
+        machine, clock, slow_after = engine.machine, engine.clock, engine.settings.slow_after
+        now = clock()
+        if (
+            outcome is SUCCESS
+            and machine.ignores_successes
+            and (waited := now - self.waiting_since) < _QUICK
+            and (slow_after is None or now - self.started <= slow_after)
+            and not engine.shadow_admitted
+        ):
             try:
                 engine.in_flight.remove(self)
             except KeyError:
                 return
-            if engine.shadow_admitted is not None:
-                engine.shadow_admitted.discard(self)
-            now = clock()
-            if engine.settings.slow_after is not None:
+            if slow_after is not None:
                 machine.watched.pop(self, None)
-                # No wait is longer than its call, which rules out nearly all calls cheaply.
-                if now - self.started > engine.settings.slow_after and machine.is_slow(self, now):
-                    was_left_early = outcome is IGNORED and self.first_item_after is not None
-                    if outcome is SUCCESS or was_left_early:
-                        outcome, error_type = SLOW, None
             self.outcome = outcome
             engine.totals.calls[outcome] += 1
-            if outcome is SUCCESS:
-                waited, latency = now - self.waiting_since, machine.latency
-                if machine.ignores_successes and waited <= LONG_WAIT:
-                    # This is `latency.succeeded`, whose call would add a twentieth to the cost.
-                    latency.last_success, latency.unanswered = now, 0
-                    if waited >= 0.0:
-                        latency.average += (waited - latency.average) / SAMPLES
-                else:
-                    machine.succeeded(self, now)
-                    latency.succeeded(now, waited)
-            else:
-                self._count_non_success(outcome, now, error_type, retry_after)
-        except BaseException:  # Ctrl-C must not leave a slot taken.
-            engine.in_flight.discard(self)
-            machine.released(self)
-            raise
-        finally:
-            lock.release()
+            # This is `latency.succeeded`, whose call would add a twentieth to the cost.
+            latency = machine.latency
+            latency.last_success, latency.unanswered = now, 0
+            if waited >= 0.0:
+                latency.average += (waited - latency.average) / SAMPLES
+        elif (counted := self._count(outcome, error_type, retry_after)) is None:
+            return
+        elif counted is not outcome:
+            outcome, error_type = counted, None
         if (reporter := engine.reporter) is not None:
             if collecting:
                 run_outside_gc(reporter.ended, self, outcome, now - self.started, error_type)
@@ -275,6 +269,41 @@ class Call(TracedCall):
             run_postponed()
         if engine.outbox.pending:
             engine.outbox.deliver()
+
+    def _count(
+        self, outcome: Outcome, error_type: str | None, retry_after: float
+    ) -> Outcome | None:
+        """Tell the machine, and give the final outcome, or None if the call had already ended."""
+        engine = self.engine
+        machine, lock = engine.machine, engine.lock
+        try:
+            if not lock.acquire(False):
+                wait_for(lock)
+            try:
+                engine.in_flight.remove(self)
+            except KeyError:
+                return None
+            if engine.shadow_admitted:
+                engine.shadow_admitted.discard(self)
+            now = engine.clock()
+            if engine.settings.slow_after is not None and machine.is_slow(self, now):
+                was_left_early = outcome is IGNORED and self.first_item_after is not None
+                if outcome is SUCCESS or was_left_early:
+                    outcome, error_type = SLOW, None
+            self.outcome = outcome
+            engine.totals.calls[outcome] += 1
+            if outcome is SUCCESS:
+                machine.succeeded(self, now)
+                machine.latency.succeeded(now, now - self.waiting_since)
+            else:
+                self._count_non_success(outcome, now, error_type, retry_after)
+        except BaseException:  # Ctrl-C must not leave a slot taken.
+            engine.in_flight.discard(self)
+            machine.released(self)
+            raise
+        finally:
+            lock.release()
+        return outcome
 
     def _count_non_success(
         self, outcome: Outcome, now: float, error_type: str | None, retry_after: float

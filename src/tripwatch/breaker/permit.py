@@ -69,8 +69,8 @@ class Permit:
 
     def set_attributes(self, attributes: Fields) -> None:
         """Add to the call's span and log record, such as the status of its response."""
-        if self._call.outcome is None:
-            self._call.add_attributes(attributes)
+        if (call := self._call).outcome is None:
+            call.attributes = {**call.attributes, **attributes} if call.attributes else attributes
 
     def pause(self) -> None:
         """Say that the call is waiting on the caller's side, such as for a pooled connection.

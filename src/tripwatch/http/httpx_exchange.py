@@ -177,6 +177,8 @@ class _Timeouts(dict[str, float | None]):
                     exchange.pause()
             elif exchange.is_paused:
                 exchange.resume()
+                if self.limit is None:  # Nothing is left to learn, so later lookups skip this.
+                    vars(self)["get"] = self.caller_timeouts.get
         seconds = self.caller_timeouts.get(wait, default)
         if self.limit is None:
             return seconds

@@ -34,6 +34,7 @@ FAULT_INTERVAL = 60.0
 _SAMPLED = TraceFlags.SAMPLED
 # Reading the span by its key costs a fifth of what `get_current_span` does.
 _SPAN_KEY = next(iter(set_span_in_context(INVALID_SPAN, Context())), "")
+NO_SPAN = Context({_SPAN_KEY: None})
 
 
 class Emitter:

@@ -23,7 +23,7 @@ from tripwatch.core.states import (
 from tripwatch.telemetry import names
 from tripwatch.telemetry.changes import StateChangeSpan, link_to
 from tripwatch.telemetry.config import Fields, Telemetry
-from tripwatch.telemetry.emitter import Emitter, is_unsampled
+from tripwatch.telemetry.emitter import NO_SPAN, Emitter, is_unsampled
 from tripwatch.telemetry.fields import function_name
 
 Subject: TypeAlias = Callable[..., object] | Fields | None
@@ -48,7 +48,7 @@ class TracedCall(CallRecord):
     """What was learned about the call after it was asked for."""
     span: Span | None
     context: Context | None
-    """The context in which `span` is current, or else the unsampled parent."""
+    """The context in which `span` is current."""
 
     def add_attributes(self, attributes: Fields) -> None:
         self.attributes = {**self.attributes, **attributes} if self.attributes else attributes
@@ -68,8 +68,8 @@ class CallReporter:
         try:
             if (tracer := self.traces.tracer or self.traces.find()) is None:
                 return
-            call.context = context = get_current()
-            if is_unsampled(context):
+            if is_unsampled(context := get_current()):
+                call.context = NO_SPAN  # No exemplar may link to a trace that was not kept.
                 return
             links = link_to(trip.span_context()) if trip else None
             fields = _opening(call)
