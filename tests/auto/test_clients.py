@@ -272,3 +272,10 @@ def test_check_takes_every_form_of_name_and_does_not_guess_the_mode(settings, ca
     assert main(["check", "--auto", str(path)]) == 0
     shown = capsys.readouterr().out
     assert all(name in shown for name in names) and "shadow =" not in shown
+
+
+async def test_aiohttps_requests_can_still_be_mocked():
+    tripwatch.instrument()
+    with mock.patch.object(aiohttp.ClientSession, "_request", return_value="canned"):
+        async with aiohttp.ClientSession() as session:
+            assert await session.get("http://127.0.0.1:1") == "canned"

@@ -5,7 +5,6 @@ looks at the packages on the stack, whose names are public and outlast their int
 """
 
 import sys
-from functools import partial
 from typing import Any
 
 from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, get_current
@@ -19,8 +18,8 @@ NEAR_FRAMES = 12
 MAX_MODULES = 4096
 
 # Only these look up credentials through httpx or aiohttp.
-_CREDENTIALS = "aiobotocore", "azure.identity", "google.auth", "msal"
-has_no_credential_library = partial(sys.modules.keys().isdisjoint, _CREDENTIALS)
+CREDENTIAL_LIBRARIES = "aiobotocore", "azure.identity", "google.auth", "msal"
+imported_credential_libraries: set[object] = set()
 
 # The nearest caller that says True or False decides. A module has its package's answer, unless it
 # has a row of its own.
@@ -61,7 +60,7 @@ def is_suppressed() -> object:
 
 
 def is_httpx_exempt() -> bool:
-    return is_exempt(1, NEAR_FRAMES if has_no_credential_library() else FRAMES)
+    return is_exempt(1, FRAMES if imported_credential_libraries else NEAR_FRAMES)
 
 
 def is_exempt(skip: int = 0, frames: int = FRAMES) -> bool:

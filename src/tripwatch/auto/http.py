@@ -1,5 +1,8 @@
 """The patches for HTTP clients."""
 
+import asyncio
+import inspect
+import sys
 import weakref
 from functools import partial, wraps
 from typing import Any
@@ -8,7 +11,12 @@ from opentelemetry.context import get_current
 
 from tripwatch._fork import ForkSafeLock
 from tripwatch.auto import state
-from tripwatch.auto.callers import SUPPRESSED, has_no_credential_library, is_exempt, is_httpx_exempt
+from tripwatch.auto.callers import (
+    SUPPRESSED,
+    imported_credential_libraries,
+    is_exempt,
+    is_httpx_exempt,
+)
 from tripwatch.auto.state import Circuits
 from tripwatch.auto.wrappers import (
     FaultBarrier,
@@ -55,29 +63,52 @@ def _patch_requests_pool(get_pool: Function) -> Function:
 # aiohttp
 
 
-def _patch_aiohttp(request: Function) -> Function:
-    """A request's own middlewares replace its session's, so ours is added to each request."""
+_is_in_httpx = in_async_transport.get
+_NO_MIDDLEWARES = (lambda request, handler: handler(request),)
+
+
+def _patch_aiohttp_request(request: Function) -> Function:
+    """aiohttp builds no chain for a request without middlewares, so each gets at least one."""
 
     @wraps(request)
-    def wrapper(session: Any, *args: Any, middlewares: Any = None, **kwargs: Any) -> Any:
+    def wrapper(
+        session: Any, method: Any, str_or_url: Any, *, middlewares: Any = None, **kwargs: Any
+    ) -> Any:
+        given = getattr(session, "_middlewares", None) if middlewares is None else middlewares
+        return request(session, method, str_or_url, middlewares=given or _NO_MIDDLEWARES, **kwargs)
+
+    # An `async def` would cost more. This makes `mock.patch` take it for one all the same.
+    if sys.version_info >= (3, 12):
+        return inspect.markcoroutinefunction(wrapper)
+    vars(wrapper)["_is_coroutine"] = vars(asyncio.coroutines)["_is_coroutine"]
+    return wrapper
+
+
+def _patch_aiohttp_chain(build: Function) -> Function:
+    """The breaker goes between the last middleware and the network."""
+
+    @wraps(build)
+    def wrapper(handler: Function, middlewares: Any) -> Any:
         try:
-            if (circuits := state.circuits) is not None and not get_current().get(SUPPRESSED):
-                given = session._middlewares if middlewares is None else middlewares
-                ours = circuits.aiohttp_middleware
+            if (circuits := state.circuits) is not None:
                 # Reading the stack is costly, so it is left out where it could find nothing.
-                if given or in_async_transport.get() or not has_no_credential_library():
-                    middlewares = *(given or ()), partial(_unless_exempt, ours)
-                else:
-                    middlewares = (ours,)
+                if (
+                    middlewares is not _NO_MIDDLEWARES
+                    or imported_credential_libraries
+                    or _is_in_httpx()
+                ):
+                    handler = partial(_unless_exempt, circuits.send_aiohttp, handler)
+                elif not get_current().get(SUPPRESSED):
+                    return partial(circuits.send_aiohttp, handler)
         except Exception as fault:
             state.report_fault(fault)
-        return request(session, *args, middlewares=middlewares, **kwargs)
+        return build(handler, middlewares)
 
     return wrapper
 
 
-def _unless_exempt(middleware: Function, request: Any, handler: Function) -> Any:
-    return handler(request) if is_exempt() else middleware(request, handler)
+def _unless_exempt(send: Function, handler: Function, request: Any) -> Any:
+    return handler(request) if is_exempt() else send(handler, request)
 
 
 # botocore
@@ -126,6 +157,9 @@ PATCHES: dict[str, dict[str, Function]] = {
         "adapters.HTTPAdapter.send": partial(guarded, _send_requests),
         "adapters.HTTPAdapter.get_connection_with_tls_context": _patch_requests_pool,
     },
-    "aiohttp": {"ClientSession._request": _patch_aiohttp},
+    "aiohttp": {
+        "ClientSession._request": _patch_aiohttp_request,
+        "client.build_client_middlewares": _patch_aiohttp_chain,
+    },
     "botocore.client": {"BaseClient._make_api_call": _patch_botocore},
 }

@@ -11,7 +11,7 @@ from typing import Any
 import wrapt
 
 from tripwatch._fork import ForkSafeLock
-from tripwatch.auto import grpc, http, state
+from tripwatch.auto import callers, grpc, http, state
 from tripwatch.auto.wrappers import Function
 
 # By module and method, what makes the method's replacement. Each is the layer of its library that
@@ -34,6 +34,9 @@ _patched: dict[str, ModuleType] = {}
 
 
 def install() -> None:
+    for name in set(callers.CREDENTIAL_LIBRARIES) - _awaited:
+        _awaited.add(name)
+        wrapt.register_post_import_hook(callers.imported_credential_libraries.add, name)
     for name in PATCHES.keys() - _awaited:
         _awaited.add(name)
         wrapt.register_post_import_hook(partial(_patch, name), name)

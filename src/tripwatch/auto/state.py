@@ -51,7 +51,8 @@ class Circuits:
         return Router(self._groups["http"], None, FAILURE_STATUSES)
 
     @cached_property
-    def aiohttp_middleware(self) -> Callable[..., Any]:
+    def send_aiohttp(self) -> Callable[..., Any]:
+        """Takes aiohttp's handler and a request."""
         from tripwatch.http.aiohttp import send_guarded
 
         return partial(send_guarded, self.http_router, report_fault)

@@ -4,6 +4,7 @@ import hashlib
 import operator
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias, Unpack
 
 from tripwatch._fork import ForkSafeLock
@@ -31,7 +32,8 @@ class _Member(CircuitBreaker):
         name = group._name_for(key)
         self._given = group._options_for(name)
         super().__init__(name, **self._given)
-        self._used_at = self._engine.clock()
+        self._clock = self._engine.clock
+        self._used_at = self._clock()
 
     def _make_emitter(self, name: str, telemetry: Telemetry | None) -> Emitter:
         priority = self._group._priority_of(name)
@@ -88,18 +90,25 @@ class BreakerGroup(Picklable):
         self._patterns = Patterns()
         self._named: set[str] = set()
         self._members: OrderedDict[Hashable, _Member] = OrderedDict()
+        self._keeps_order = False
+        """Whether members are kept in the order of their last use. Only a full group needs it."""
         self._lock = ForkSafeLock()
         self._register()
 
     def __getitem__(self, key: Hashable) -> CircuitBreaker:
-        with self._lock.value:
-            if (member := self._members.get(key)) is not None:
-                self._members.move_to_end(key)
-                member._used_at = member._engine.clock()
-                return member
+        if (member := self._members.get(key)) is not None:
+            member._used_at = member._clock()
+            if self._keeps_order:
+                with self._lock.value, suppress(KeyError):  # It may just have been dropped.
+                    self._members.move_to_end(key)
+            return member
         # It is made outside the lock, since making the first instruments waits for the SDK.
         revision, member = self._revision, _Member(self, key)
         with self._lock.value:
+            if not self._keeps_order and len(self._members) + 1 >= self.max_size:
+                self._keeps_order = True
+                for each in sorted(self._members.values(), key=lambda each: each._used_at):
+                    self._members.move_to_end(each._key)
             while key not in self._members and len(self._members) >= self.max_size:
                 self._evict()
             member = self._members.setdefault(key, member)

@@ -80,13 +80,13 @@ class BreakerMiddleware:
         # The request keeps the coroutine that guards it, so that no breaker counts it twice.
         if (outer := getattr(request, self._attribute, None)) is not None and outer.cr_running:
             return handler(request)
-        sending = send_guarded(self._router, _raise, request, handler)
+        sending = send_guarded(self._router, _raise, handler, request)
         setattr(request, self._attribute, sending)
         return sending
 
 
 async def send_guarded(
-    router: Router, on_fault: Callable[[Exception], None], request: Any, handler: Any
+    router: Router, on_fault: Callable[[Exception], None], handler: Any, request: Any
 ) -> Any:
     """Call `handler` through the breaker that `router` chooses. Our own errors go to `on_fault`.
 
