@@ -8,7 +8,7 @@ default action, and any handler that it installs simply replaces ours.
 
 import faulthandler
 import os
-import selectors
+import select
 import signal
 import threading
 import time
@@ -32,7 +32,7 @@ def on_sigterm(flush: Callable[[], object], timeout: float) -> None:
     """Give a function `timeout` seconds, on its own thread, before SIGTERM ends the process."""
     _flushes.append((flush, timeout))
     if os.name == "posix":
-        with suppress(ImportError, AttributeError):  # Python can be built without ctypes.
+        with suppress(ImportError, AttributeError, OSError):  # Python can be built without ctypes.
             _watcher()
 
 
@@ -47,6 +47,17 @@ def _flush_all() -> None:
         start_thread(run, flush, finished)
     for (_, timeout), finished in zip(_flushes, events, strict=False):
         finished.wait(max(0.0, began + timeout - time.monotonic()))
+
+
+def _with_high_number(descriptor: int) -> int:
+    """A daemon closes all descriptors, and its next files must not get the pipe's numbers."""
+    import fcntl
+
+    lowest = min(os.sysconf("SC_OPEN_MAX"), 4096) * 3 // 4
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
+    finally:
+        os.close(descriptor)
 
 
 class _Watcher:
@@ -73,21 +84,30 @@ class _Watcher:
         reset_after_fork(self)
         block, unblock = unless_subprocess(self._block), unless_subprocess(self._unblock)
         on_fork(self._start, before=block, after_in_parent=unblock)
-        on_exit(self._end_if_signalled, last=True)
+        on_exit(self._stop, last=True)
 
     def _open_pipe(self) -> None:
-        self._reader, writer = os.pipe()
+        self._reader, writer = map(_with_high_number, os.pipe())
         os.set_blocking(writer, False)
         if self._is_installed:
             self._register(SIGTERM, writer, all_threads=False, chain=os.getpid() != 1)
 
     def _release_and_register(self, signum: int, *args: Any, **kwargs: Any) -> None:
         """`faulthandler` has room for one user of each signal, and the application comes first."""
-        if signum == SIGTERM and self._is_installed:
+        if signum == SIGTERM:
+            self._release()
+        self._register(signum, *args, **kwargs)
+
+    def _release(self) -> None:
+        if self._is_installed:
             self._is_installed, current = False, self._get_handler(SIGTERM)
             faulthandler.unregister(SIGTERM)
             self._set_handler(SIGTERM, None if current == self._handler else current)
-        self._register(signum, *args, **kwargs)
+
+    def _stop(self) -> None:
+        """No thread runs while the interpreter shuts down, so SIGTERM gets its default back."""
+        self._release()
+        self._end_if_signalled()
 
     def _flush_and_raise(self, number: int, /) -> None:
         if number == SIGTERM and self._get_handler(SIGTERM) is None:
@@ -107,9 +127,9 @@ class _Watcher:
             os.read(self._reader, 2**16)
 
     def _is_signalled(self, timeout: float | None) -> bool:
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._reader, selectors.EVENT_READ)
-            return bool(selector.select(timeout))
+        poll = select.poll()
+        poll.register(self._reader, select.POLLIN)
+        return any(events & select.POLLIN for _, events in poll.poll(timeout))
 
     def _end_if_signalled(self) -> None:
         if os.getpid() != 1 and self._is_signalled(timeout=0):

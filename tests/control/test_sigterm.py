@@ -158,3 +158,38 @@ def test_a_containers_first_process_flushes_and_runs_on_as_it_always_did(collect
             eventually(lambda calls=calls: exported(collector) == [(calls, calls)])
             print(file=process.stdin, flush=True)
     assert process.returncode == 0
+
+
+DAEMON = f"""
+    import socket
+    {SHOP}
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    pairs = [socket.socketpair() for _ in range(20)]
+"""
+
+
+def test_a_program_that_closes_its_descriptors_still_exits_normally(start):
+    program = start(DAEMON)
+    program.do("for pair in pairs: [each.send(b'x') for each in pair]")
+    program.process.communicate(timeout=60)
+    assert program.process.returncode == 0
+
+
+def test_nothing_is_written_to_the_files_that_such_a_program_opens(start):
+    program = start(DAEMON)
+    program.do("import select; os.kill(os.getpid(), signal.SIGTERM); signal.alarm(0)")
+    assert program.get("len(select.select(sum(pairs, ()), (), (), 0)[0])") == 0
+
+
+def test_it_ends_a_process_at_once_while_the_interpreter_shuts_down(start):
+    program = start(f"""
+        {SHOP}
+
+        class Slow:
+            def __del__(self, kill=os.kill, pid=os.getpid(), sleep=time.sleep):
+                kill(pid, 15), sleep(99)
+
+        slow = Slow()
+    """)
+    program.process.communicate(timeout=10)
+    assert program.process.returncode == -signal.SIGTERM
