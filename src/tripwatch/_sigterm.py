@@ -18,6 +18,7 @@ from functools import cache
 from signal import SIGTERM
 from typing import Any
 
+from tripwatch._descriptors import wait_to_read, with_high_number
 from tripwatch._exit import on_exit
 from tripwatch._fork import on_fork, reset_after_fork, unless_subprocess
 from tripwatch._threads import start_thread
@@ -32,7 +33,7 @@ def on_sigterm(flush: Callable[[], object], timeout: float) -> None:
     """Give a function `timeout` seconds, on its own thread, before SIGTERM ends the process."""
     _flushes.append((flush, timeout))
     if os.name == "posix":
-        with suppress(ImportError, AttributeError, OSError):  # Python can be built without ctypes.
+        with suppress(ImportError, AttributeError):  # Python can be built without ctypes.
             _watcher()
 
 
@@ -47,17 +48,6 @@ def _flush_all() -> None:
         start_thread(run, flush, finished)
     for (_, timeout), finished in zip(_flushes, events, strict=False):
         finished.wait(max(0.0, began + timeout - time.monotonic()))
-
-
-def _with_high_number(descriptor: int) -> int:
-    """A daemon closes all descriptors, and its next files must not get the pipe's numbers."""
-    import fcntl
-
-    lowest = min(os.sysconf("SC_OPEN_MAX"), 4096) * 3 // 4
-    try:
-        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
-    finally:
-        os.close(descriptor)
 
 
 class _Watcher:
@@ -87,7 +77,7 @@ class _Watcher:
         on_exit(self._stop, last=True)
 
     def _open_pipe(self) -> None:
-        self._reader, writer = map(_with_high_number, os.pipe())
+        self._reader, writer = map(with_high_number, os.pipe())
         os.set_blocking(writer, False)
         if self._is_installed:
             self._register(SIGTERM, writer, all_threads=False, chain=os.getpid() != 1)
@@ -127,9 +117,7 @@ class _Watcher:
             os.read(self._reader, 2**16)
 
     def _is_signalled(self, timeout: float | None) -> bool:
-        poll = select.poll()
-        poll.register(self._reader, select.POLLIN)
-        return any(events & select.POLLIN for _, events in poll.poll(timeout))
+        return bool(wait_to_read(self._reader, timeout) & select.POLLIN)
 
     def _end_if_signalled(self) -> None:
         if os.getpid() != 1 and self._is_signalled(timeout=0):

@@ -175,6 +175,14 @@ def test_a_program_that_closes_its_descriptors_still_exits_normally(start):
     assert program.process.returncode == 0
 
 
+def test_such_a_programs_new_sockets_stay_open(start):
+    program = start(DAEMON)
+    program.do("for pair in pairs: [each.send(b'x') for each in pair]")
+    program.do("time.sleep(1.5)")  # Our threads wake once a second.
+    assert program.get("[each.recv(9).decode() for each in sum(pairs, ())]") == ["x"] * 40
+    assert "cannot reach" not in program.stderr
+
+
 def test_nothing_is_written_to_the_files_that_such_a_program_opens(start):
     program = start(DAEMON)
     program.do("import select; os.kill(os.getpid(), signal.SIGTERM); signal.alarm(0)")

@@ -7,7 +7,8 @@ import httpx
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request, Response
+from flask.views import MethodView
 
 from tests.support import run_python
 from tripwatch import fallback
@@ -81,6 +82,42 @@ def test_django_requests_are_compared_in_the_same_way():
         print(get("/a", "ada"), get("/a", "bo"), get("/a?b", "ada"))
     """
     assert run_python(program).stdout == "real - -\n"
+
+
+@pytest.mark.parametrize("path", ["/function", "/class"])
+def test_a_flask_view_is_keyed_by_its_request_and_an_inner_function_is_not(breaker, path):
+    app, guard = flask.Flask("shop"), fallback(LastGood(shared=True), Default(NOTHING))
+    inner = guard(breaker(lambda: "inner"))
+    app.add_url_rule("/inner", "inner", lambda: inner())
+    app.add_url_rule("/function", "function", guard(breaker(lambda: flask.request.args["q"])))
+
+    class Search(MethodView):
+        get = guard(breaker(lambda self: flask.request.args["q"]))
+        init_every_request = False
+
+    app.add_url_rule("/class", view_func=Search.as_view("class"))
+
+    def get(url, user="ada"):
+        return app.test_client().get(url, environ_base={"REMOTE_USER": user}).text
+
+    get(f"{path}?q=tea"), get("/inner?q=tea"), breaker.force_open()
+    assert [get(f"{path}?q=tea"), get("/inner?q=ale")] == ["tea", "inner"]
+    assert [get(f"{path}?q=ale"), get(f"{path}?q=tea", "bo")] == [NOTHING] * 2
+
+
+@pytest.mark.parametrize("make", [flask.Response, Response])
+@pytest.mark.parametrize("has_cookie", [False, True])
+def test_a_response_that_sets_a_cookie_is_not_kept(breaker, make, has_cookie):
+    @fallback(LastGood(shared=True), Default(NOTHING))
+    @breaker
+    def view():
+        response = make("welcome")
+        if has_cookie:
+            response.set_cookie("cart", "1")
+        return response
+
+    view(), breaker.force_open()
+    assert (view() == NOTHING) is has_cookie
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A process's side of local control: it answers on its socket, and applies the overrides."""
 
+import errno
 import logging
 import os
 import socket
@@ -108,7 +109,8 @@ class Agent:
     def _listen(self) -> None:
         # In a forked child these are the parent's, which would seem to live on while they are open.
         if self._listener is not None:
-            self._listener.close()
+            with suppress(OSError):  # A daemon has closed it already.
+                self._listener.close()
         self._listener = self.path = None
         self._listener, self.path = sockets.listen(service_folder(self.service_name))
         # The overrides are read after the socket exists, so that no command is missed.
@@ -157,7 +159,12 @@ class Agent:
         if self._listener is None or self.path is None or not os.path.exists(self.path):
             self._listen()
         else:
-            sockets.accept_one(self._listener, self._answer)
+            try:
+                sockets.accept_one(self._listener, self._answer)
+            except OSError as error:
+                if error.errno != errno.EBADF:
+                    raise
+                self._listen()  # The process closed its descriptors to become a daemon.
 
     def _answer(self, connection: socket.socket) -> None:
         handler = self.handlers.get(sockets.read_question(connection))

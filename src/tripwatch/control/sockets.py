@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from tripwatch._descriptors import wait_to_read, with_high_number
 from tripwatch._threads import start_thread
 
 TIMEOUT = 0.9
@@ -64,7 +65,7 @@ def listen(folder: Path) -> tuple[socket.socket, Path]:
     with _address(draft) as address:
         listener = socket.create_server(address, family=socket.AF_UNIX)
     draft.rename(path)
-    return listener, path
+    return socket.socket(fileno=with_high_number(listener.detach())), path
 
 
 def accept_one(listener: socket.socket, handle: Callable[[socket.socket], object]) -> None:
@@ -75,11 +76,8 @@ def accept_one(listener: socket.socket, handle: Callable[[socket.socket], object
         with connection, suppress(Exception):
             handle(connection)
 
-    # A new selector each time, since gevent may have patched the module since the last.
-    with selectors.DefaultSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ)
-        if not selector.select(1.0):
-            return
+    if not wait_to_read(listener.fileno(), 1.0):
+        return
     listener.setblocking(False)
     with suppress(BlockingIOError, ConnectionError):  # Another process took it, or it is gone.
         connection, _ = listener.accept()

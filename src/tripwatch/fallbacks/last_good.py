@@ -23,6 +23,7 @@ from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.keys import key_for, key_for_arguments, size_of
 from tripwatch.fallbacks.results import is_client_error, is_failed_response, is_lazy, status_of
+from tripwatch.fallbacks.web import key_for_flask_view, sets_cookie
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
@@ -49,8 +50,8 @@ class _Entry:
     weight: int
 
 
-class _FailedResponse(Exception):
-    """A part of the result is an HTTP response with a failing status."""
+class _UnusableResponse(Exception):
+    """A part of the result is an HTTP response that failed, or that is for one visitor only."""
 
 
 class LastGood(Handler[Never]):
@@ -120,7 +121,8 @@ class LastGood(Handler[Never]):
     def before(self, call: Invocation) -> None:
         try:
             caller = None if self._key is None else self._identify(call, self._key)
-            key = caller, call.function, *key_for_arguments(call.args, call.kwargs)
+            request = key_for_flask_view(call.function.fn)
+            key = caller, call.function, request, *key_for_arguments(call.args, call.kwargs)
             call.handler_state[self] = key, next(_ticks)
         except Exception as fault:
             self._warn(call, "no key can be made from the arguments and `key`", fault)
@@ -140,7 +142,7 @@ class LastGood(Handler[Never]):
                     is_repeat = self._store(key, began, StoredCopy(result, _check_part))
                     if call.function in self._unrepeated:
                         self._count_unrepeated(call, is_repeat)
-            except _FailedResponse:
+            except _UnusableResponse:
                 pass
             except Exception as fault:
                 self._drop(call)  # The answer that is kept is no longer the last good one.
@@ -219,8 +221,10 @@ def _check_part(part: object) -> bool:
         raise TypeError(f"a {kind.__name__} can be read only once")
     if hasattr(kind, "raise_for_status"):
         if is_failed_response(part):
-            raise _FailedResponse
+            raise _UnusableResponse
         # Only this private attribute shows it, in httpx and requests, without reading the body.
         if status_of(part) and not isinstance(getattr(part, "_content", None), bytes):
             raise TypeError("the response has not been read")
+    elif hasattr(kind, "set_cookie") and sets_cookie(part):  # Only a server's response has this.
+        raise _UnusableResponse
     return False

@@ -1,7 +1,9 @@
 """What fallbacks know of web frameworks, none of which is imported."""
 
+import inspect
 import linecache
 import re
+import sys
 import warnings
 from functools import lru_cache
 from types import FrameType
@@ -21,7 +23,7 @@ _ROUTERS = {
 }
 # Tracers and proxies give these headers a new value in each request.
 _PER_REQUEST_HEADER = re.compile(
-    r"traceparent|tracestate|baggage|b3|x-b3-.*|x-datadog-.*|sentry-trace|cf-ray|x-amz-cf-id"
+    r"traceparent|tracestate|b3|x-b3-.*|x-datadog-.*|sentry-trace|cf-ray|x-amz-cf-id"
     r"|x-cloud-trace-context|x-request-start|.*(trace|request|correlation)-id",
     re.IGNORECASE,
 )
@@ -44,7 +46,26 @@ def key_for_request(request: Any) -> tuple[object, ...]:
         raise TypeError("a request's body can be read only once")
     url = request.get_full_path() if hasattr(request, "get_full_path") else str(request.url)
     lasting = [each for each in headers.items() if not _PER_REQUEST_HEADER.fullmatch(each[0])]
-    return request.method, url, *sorted(lasting, key=lambda header: header[0])
+    user = getattr(request, "environ", {}).get("REMOTE_USER")
+    return request.method, url, user, *sorted(lasting, key=lambda header: header[0])
+
+
+def key_for_flask_view(function: Any) -> tuple[object, ...] | None:
+    """The key of the current request if `function` is its view, which gets it as no argument."""
+    flask = sys.modules.get("flask")
+    if flask is None or not flask.has_request_context():
+        return None
+    view = flask.current_app.view_functions.get(flask.request.endpoint)
+    if kind := getattr(view, "view_class", None):
+        view = getattr(kind, flask.request.method.lower(), kind.dispatch_request)
+    is_view = view is not None and inspect.unwrap(view) is inspect.unwrap(function)
+    return key_for_request(flask.request) if is_view else None
+
+
+def sets_cookie(response: Any) -> bool:
+    """Django keeps a response's cookies apart from its headers."""
+    headers = getattr(response, "headers", ())
+    return bool(getattr(response, "cookies", None)) or "Set-Cookie" in headers
 
 
 def warn_if_above_route(frame: FrameType) -> None:

@@ -10,7 +10,7 @@ import pytest
 from tests.support import eventually, run_python
 from tripwatch import fallback
 from tripwatch.fallbacks import Defer, QueueError, RabbitMQQueue, Replayed, names
-from tripwatch.fallbacks.queues import amqp
+from tripwatch.fallbacks.queues import amqp, rabbitmq, replay
 
 on_broker = pytest.mark.parametrize("kind", ["rabbitmq3", "rabbitmq4"])
 
@@ -200,6 +200,40 @@ def test_old_classic_queues_get_no_calls_and_can_be_deleted(address, queue, mail
         queue.replay(), channel.queue_delete(queue.name), mailer.defer(2)
         assert (mailer.sent, count(".waiting")) == ([1], [1])
     assert queue.replay() == Replayed(done=1)
+
+
+@on_broker
+def test_an_old_queue_that_is_made_later_is_found(address, queue, mailer, monkeypatch):
+    monkeypatch.setattr(rabbitmq, "MISSING_FOR", 0.0)
+    mailer.defer(1)
+    with channel_to(address) as channel:
+        message, _, body = channel.basic_get(f"{queue.name}.waiting")
+        channel.queue_declare(queue.name, durable=True, arguments=CLASSIC)
+        channel.basic_publish("", queue.name, body), channel.basic_ack(message.delivery_tag)
+    assert eventually(lambda: queue.replay().done) and mailer.sent == [1]
+
+
+@on_broker
+def test_a_slow_call_is_not_run_again_when_its_connection_is_lost(
+    broker, queue, make_breaker, monkeypatch
+):
+    monkeypatch.setattr(replay, "SLOW_AFTER", 0.05)
+    breaker, runs = make_breaker("slow"), []
+
+    @fallback(Defer(queue))
+    @breaker
+    def slow():
+        runs.append(1)
+        if len(runs) == 1:
+            eventually(lambda: any(each.is_detached for each in queue._storage.cursors))
+            (cursor,) = [each for each in queue._storage.cursors if each.is_detached]
+            broker.evaluate('rabbit_networking:close_all_connections("test").')
+            eventually(lambda: not cursor._channel.is_open and queue.depth().waiting)
+            runs.append(queue.replay())
+
+    breaker.force_open(), slow(), breaker.reset()
+    queue.replay()
+    assert runs == [1, Replayed()]
 
 
 @on_broker

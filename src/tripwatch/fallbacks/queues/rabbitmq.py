@@ -28,6 +28,8 @@ LOOK_AHEAD = 1000
 LONGEST_HOLD = 30.0
 # Each fetch adds to a quorum queue's log, so fruitless searches are held to this rate.
 IDLE_FETCHES_A_SECOND = 10
+# The broker logs an error at each look for a missing queue, so looks are this many seconds apart.
+MISSING_FOR = 300.0
 # A note of an attempt needs to outlast only this process, so it is not written to disk.
 _ATTEMPTS = {"x-queue-type": "classic", "x-message-ttl": 7 * 86_400_000, **LONG_HOLDS}
 
@@ -48,7 +50,8 @@ class RabbitMQStorage:
         # Release 0.1 made these classic queues. They are emptied first and never written to,
         # because RabbitMQ 4 confirms a classic queue's message before it is on disk.
         self.old_new, self.old_set_aside = name, f"{name}.set-aside"
-        self.missing: set[str] = set()
+        self.missing: dict[str, float] = {}
+        """When to look again for each old queue, which a process of 0.1 may yet make."""
         self._waiting = self.old_new, self.new, self.failed
         self.after_fork()
         reset_after_fork(self)
@@ -69,9 +72,12 @@ class RabbitMQStorage:
         """How many messages nobody holds. A missing queue is made, unless it is an old one."""
         if name not in (self.old_new, self.old_set_aside):
             return self.reader.declare(name, _ATTEMPTS if name == self.attempts else QUORUM)
-        if name in self.missing or (count := self.reader.count(name)) is None:
-            self.missing.add(name)
+        if time.monotonic() < self.missing.get(name, 0.0):
             return 0
+        if (count := self.reader.count(name)) is None:
+            self.missing[name] = time.monotonic() + MISSING_FOR
+            return 0
+        self.missing.pop(name, None)
         return count
 
     def _held(self, name: str) -> list[Held]:
@@ -132,7 +138,8 @@ class RabbitMQCursor:
 
     def fetch(self, name: str) -> Held | None:
         channel = self._open(name)
-        if name in self._empty | self._storage.missing or (message := channel.get(name)) is None:
+        is_empty = name in self._empty or name in self._storage.missing
+        if is_empty or (message := channel.get(name)) is None:
             self._empty.add(name)
             return None
         self.held[name].append(Held(decode(message.body), message.tag, message.redelivered))

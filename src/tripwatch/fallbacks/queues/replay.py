@@ -162,6 +162,7 @@ class _Replay:
             history.function.is_open()
             or now < history.paused_until
             or len(history.slow_calls) >= MAX_SLOW_CALLS
+            or call.id in history.slow_calls  # A lost connection put it back while it runs.
             or (is_failing and history.is_too_soon(call, now))
         ):
             self._blocked.add(call.function)

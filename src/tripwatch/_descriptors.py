@@ -1,0 +1,27 @@
+"""File descriptors that our threads keep using, even if the application closes them all.
+
+A program does that to become a daemon, and its next files get the lowest free numbers.
+"""
+
+import os
+import select
+
+
+def with_high_number(descriptor: int) -> int:
+    """Move a descriptor to a number that the application's files will not soon get."""
+    import fcntl  # Windows has none.
+
+    lowest = min(os.sysconf("SC_OPEN_MAX"), 4096) * 3 // 4
+    try:
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
+    except OSError:  # Every high number is taken.
+        return descriptor
+    os.close(descriptor)
+    return moved
+
+
+def wait_to_read(descriptor: int, seconds: float | None) -> int:
+    """The `select.POLL` flags, or 0 after `seconds`. Unlike epoll, it opens no descriptor."""
+    poll = select.poll()  # It is looked up now, since gevent may have patched the module.
+    poll.register(descriptor, select.POLLIN)
+    return sum(flags for _, flags in poll.poll(None if seconds is None else seconds * 1000))
