@@ -60,9 +60,9 @@ def is_sent_at_once(request: Any) -> bool:
     """A quick test that a request has all its body in memory, and will not wait for the pool."""
     connector, body = request._session._connector, request._body
     return (
-        (not body or type(getattr(body, "_value", body)) is bytes)
+        (body is None or type(getattr(body, "_value", None)) is bytes)
         and not connector._limit_per_host
-        and not 0 < connector._limit <= len(connector._acquired)
+        and (len(connector._acquired) < connector._limit or not connector._limit)
     )
 
 

@@ -13,13 +13,12 @@ from weakref import ref
 from opentelemetry.metrics import Meter, Observation
 
 from tripwatch._fork import ForkSafeLock, reset_after_fork
-from tripwatch.core.states import IGNORED, SUCCESS, Outcome
+from tripwatch.core.states import IGNORED, Outcome
 from tripwatch.telemetry import names
 from tripwatch.telemetry.config import Fields
 from tripwatch.telemetry.limiter import Labels, Series, SeriesLabels, SeriesLimiter
 
 DURATION_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-MAX_CACHED_LABELS = 32
 
 Points: TypeAlias = Iterable[tuple[Labels, float]]
 
@@ -129,7 +128,7 @@ class Durations:
 
     def __init__(self, meter: Meter) -> None:
         self._limiter = SeriesLimiter(series_each=4)
-        self.record = meter.create_histogram(
+        self.record: Callable[..., None] = meter.create_histogram(
             names.CALL_DURATION,
             "s",
             "How long admitted calls took",
@@ -137,17 +136,11 @@ class Durations:
         ).record
 
     def choose(self, who: SeriesLabels, outcome: Outcome, error_type: str | None) -> Fields:
-        """The attributes to record with. Those of a success are also at `who.cache[self]`."""
-        key = self if outcome is SUCCESS else (self, outcome, error_type)
-        if fields := who.cache.get(key):
-            return fields
+        """The attributes to record with."""
         labels: Labels = ((names.OUTCOME, outcome.value),)
         if error_type is not None and outcome is not IGNORED:
             labels += ((names.ERROR_TYPE, error_type),)
         with lock.value:
             series = self._limiter.choose(who, labels)
-            assert series is not None  # Only an optional point may get none.
-            if len(who.cache) >= MAX_CACHED_LABELS:
-                who.cache.clear()
-            who.cache[key] = series.fields
+        assert series is not None  # Only an optional point may get none.
         return series.fields

@@ -5,6 +5,7 @@ hands out its series by priority, and breakers that get none add up under the na
 """
 
 from collections import Counter
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import TypeAlias
 
@@ -34,6 +35,10 @@ class Priority(Enum):
     """A circuit that has been open, throttled or forced."""
 
 
+Recorders: TypeAlias = list[tuple[Callable[..., None], Fields]]
+"""Each histogram's `record`, with the attributes to give it."""
+
+
 class SeriesLabels:
     """Whose signals these are."""
 
@@ -43,8 +48,8 @@ class SeriesLabels:
         self, fields: Fields, group: str | None = None, priority: Priority = Priority.ORDINARY
     ) -> None:
         self.fields, self.group, self.priority = fields, group, priority
-        self.cache: dict[object, Fields] = {}
-        """The attributes that the histogram was given for it."""
+        self.cache: dict[object, Recorders] = {}
+        """How its calls are recorded, by outcome and error type."""
 
     def promote(self) -> None:
         if self.priority is not Priority.INCIDENT:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary, ref
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
 from tripwatch._fork import ForkSafeLock, reset_after_fork
+from tripwatch.core.states import SUCCESS, Outcome
 from tripwatch.telemetry import names, sdk
 from tripwatch.telemetry.instruments import (
     Durations,
@@ -16,7 +17,10 @@ from tripwatch.telemetry.instruments import (
     Source,
     lock,
 )
+from tripwatch.telemetry.limiter import Recorders, SeriesLabels
 from tripwatch.telemetry.providers import stdlib_logger, write
+
+MAX_CACHED_LABELS = 32
 
 _instruments: dict[Instrument, None] = {}
 _meters: "WeakKeyDictionary[MeterProvider, Meters]" = WeakKeyDictionary()
@@ -38,7 +42,6 @@ class Meters:
         self.histogram = Durations(self._meter)
         self.mirrors: tuple[Meters, ...] = ()
         """Other providers that report the same sources."""
-        self.histograms: tuple[Durations, ...] = (self.histogram,)
         reset_after_fork(self)
         with _making.value:
             with lock.value:
@@ -55,8 +58,23 @@ class Meters:
         create(instrument.name, [callback], instrument.unit, instrument.description)
 
     def set_mirrors(self, *mirrors: "Meters") -> None:
-        self.mirrors = mirrors
-        self.histograms = tuple(each.histogram for each in (self, *mirrors))
+        with lock.value:
+            self.mirrors = mirrors
+            for source in self._sources:
+                source.labels.cache.clear()
+
+    def recorders(self, who: SeriesLabels, outcome: Outcome, error_type: str | None) -> Recorders:
+        """How to record a duration. For a success, the result is kept at `who.cache[SUCCESS]`."""
+        key, cache = outcome if outcome is SUCCESS else (outcome, error_type), who.cache
+        if (found := cache.get(key)) is None:
+            with lock.value:
+                if len(cache) >= MAX_CACHED_LABELS:
+                    cache.clear()
+                histograms = [each.histogram for each in (self, *self.mirrors)]
+                cache[key] = found = [
+                    (each.record, each.choose(who, outcome, error_type)) for each in histograms
+                ]
+        return found
 
     def add(self, source: Source) -> None:
         if not all(instrument in _instruments for instrument in source.instruments):

@@ -57,10 +57,11 @@ class TracedCall(CallRecord):
 class CallReporter:
     """Each method first finds out, as cheaply as it can, whether anyone is listening."""
 
-    __slots__ = ("_config", "_emitter", "_logs", "_meters", "traces")
+    __slots__ = ("_config", "_emitter", "_labels", "_logs", "_meters", "traces")
 
     def __init__(self, emitter: Emitter, config: Telemetry) -> None:
         self._emitter, self._config, self.traces = emitter, config, emitter.traces
+        self._labels = emitter.labels
         self._logs, self._meters = emitter.logs, emitter.meters if config.durations else None
 
     def started(self, call: TracedCall, trip: StateChangeSpan | None = None) -> None:
@@ -73,7 +74,7 @@ class CallReporter:
                 return
             links = link_to(trip.span_context()) if trip else None
             fields = _opening(call)
-            fields |= self._emitter.labels.fields
+            fields |= self._labels.fields
             name = _SPAN_PREFIX + fields[names.NAME]
             call.span = span = tracer.start_span(name, context, _INTERNAL, fields, links)
             call.context = set_span_in_context(span, context)
@@ -101,12 +102,10 @@ class CallReporter:
         """A rejection has no `duration`."""
         if duration is not None and self._meters is not None:
             try:
-                who = self._emitter.labels
-                for histogram in self._meters.histograms:
-                    labels = who.cache.get(histogram) if outcome is SUCCESS else None
-                    if labels is None:
-                        labels = histogram.choose(who, outcome, error_type)
-                    histogram.record(duration, labels, call.context)
+                for record, labels in self._labels.cache.get(outcome) or self._meters.recorders(
+                    self._labels, outcome, error_type
+                ):
+                    record(duration, labels, call.context)
             except Exception as fault:
                 self._emitter.fault("the duration histogram", fault)
         if call.span is not None:
