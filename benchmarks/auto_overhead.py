@@ -54,7 +54,7 @@ def measure(make_client: Callable[[], Batch], is_shared: bool) -> list[float]:
         def run(times: int) -> None:
             nonlocal spent
             switch()
-            batch(25)  # Switching makes a new circuit, and Python must optimise the code again.
+            batch(100)  # Switching makes a new circuit, and Python must optimise the code again.
             started = time.process_time()
             at_depth(STACK_DEPTH, partial(batch, times))
             spent += time.process_time() - started
@@ -62,7 +62,7 @@ def measure(make_client: Callable[[], Batch], is_shared: bool) -> list[float]:
         return run
 
     batches = {"bare": contender(tripwatch.uninstrument), "auto": contender(tripwatch.instrument)}
-    took = cpu_times(batches, times=60, rounds=101, clock=lambda: spent)
+    took = cpu_times(batches, times=100, rounds=75, clock=lambda: spent)
     return [took["bare"], took["auto"] / took["bare"]]
 
 
