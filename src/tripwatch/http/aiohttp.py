@@ -95,7 +95,11 @@ async def send_guarded(
     try:
         url = request.url
         permit = router.admit(_REJECTIONS, request, request.method, url.scheme, url.host, url.port)
-        is_plain = permit.is_plain and internals.is_sent_at_once(request)
+        is_plain = (
+            permit.is_plain
+            and isinstance(request.body, _IN_MEMORY)
+            and internals.surely_has_free_connection(request)
+        )
         began, exchange = monotonic(), None if is_plain else _Exchange(router, permit)
     except tripwatch.RejectedError:
         raise

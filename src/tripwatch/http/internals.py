@@ -56,14 +56,11 @@ def must_wait_for_pool(request: Any) -> bool:
     return bool(connector._available_connections(request.connection_key) <= 0)
 
 
-def is_sent_at_once(request: Any) -> bool:
-    """A quick test that a request has all its body in memory, and will not wait for the pool."""
-    connector, body = request._session._connector, request._body
-    return (
-        (body is None or type(getattr(body, "_value", None)) is bytes)
-        and not connector._limit_per_host
-        and (len(connector._acquired) < connector._limit or not connector._limit)
-    )
+def surely_has_free_connection(request: Any) -> bool:
+    """A quicker test than `must_wait_for_pool`, which gives up on a limit for each host."""
+    connector = request._session._connector
+    limit = connector._limit
+    return not connector._limit_per_host and (not limit or len(connector._acquired) < limit)
 
 
 def traces_of(request: Any) -> list[Any]:
