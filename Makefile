@@ -14,7 +14,7 @@ demo: $(VENV)/.installed
 # The tests mostly wait for servers, so more workers than cores is quicker.
 test: $(VENV)/.dev-installed
 	@$(BIN)/python -m compileall -q src
-	GRPC_VERBOSITY=ERROR $(BIN)/pytest -n 4 --dist loadgroup
+	GRPC_VERBOSITY=ERROR $(BIN)/pytest -n 3 --dist loadgroup
 
 test-dashboard: $(VENV)/.dev-installed grafana/node_modules
 	npm run --prefix grafana lint

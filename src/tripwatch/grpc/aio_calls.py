@@ -200,6 +200,8 @@ def _getter(name: str) -> Callable[["FailedCall"], Awaitable[Any]]:
 class FailedCall:
     """A call of any shape that has already ended with `error`."""
 
+    _channel = None  # When an older grpcio closes a channel, it raises for a call without this.
+
     def __init__(self, error: Any) -> None:
         self.error = error
 
