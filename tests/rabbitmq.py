@@ -101,6 +101,7 @@ class RabbitMQ:
             command, input=f"{expression}\n", env=self._environment, capture_output=True, text=True
         )
         assert done.stdout.startswith("{ok,"), done.stdout + done.stderr
+        return done.stdout
 
     def send(self, number):
         """Signal the server: SIGSTOP makes it hang, and SIGCONT lets it go on."""

@@ -248,7 +248,7 @@ def test_replay_goes_on_during_a_disk_alarm(broker, queue, mailer, make_mailer):
     mailer.refuses, other = {"bad"}, make_mailer(queue, "other")
     broker.evaluate(f"rabbit_disk_monitor:set_disk_free_limit({10**18}).")
     try:
-        eventually(lambda: "disk" in str(broker.evaluate("rabbit_alarm:get_alarms().")))
+        eventually(lambda: "disk" in broker.evaluate("rabbit_alarm:get_alarms()."))
         for letter in ("blocked", "refused"):
             with pytest.raises(QueueError, match="alarm"):
                 other.defer(letter)
