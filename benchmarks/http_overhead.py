@@ -136,7 +136,8 @@ def measure(client: str, port: int, size: int) -> list[object]:
     }
     url = f"http://127.0.0.1:{port}/bucket/{size}"
     batches = {name: CLIENTS[client](breakers, url) for name, breakers in setups.items()}
-    took = cpu_times(batches, times=SIZES[size], rounds=31)
+    # The small request has a limit to keep, and 31 rounds leave its ratio 0.02 uncertain.
+    took = cpu_times(batches, times=SIZES[size], rounds=151 if size == min(SIZES) else 31)
     bare = took["bare"]
     return [client, size, bare, took["breaker"] / bare, took["group"] / bare, took["rejected"]]
 
