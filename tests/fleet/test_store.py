@@ -290,6 +290,24 @@ def test_a_listener_that_exits_does_not_end_the_sharing(fleet):
     assert breaker.snapshot().mode == "forced"
 
 
+def test_the_process_ends_although_a_stopped_thread_holds_the_connection_pool(fleet):
+    done = run_python(
+        """
+        import sys, threading
+        from tripwatch.fleet import RedisStore
+
+        with RedisStore(*sys.argv[1:], join_timeout=20) as store:
+            print(store.connected)
+        store._thread.has_ended.wait()
+        # The interpreter can stop the subscriber's thread at this point, as it exits.
+        threading.Thread(target=store._client.redis.connection_pool._lock.acquire).start()
+        """,
+        fleet.redis.url,
+        fleet.namespace,
+    )
+    assert done.stdout == "True\n"
+
+
 def test_forked_children_are_members_of_their_own(fleet):
     run_python(
         """

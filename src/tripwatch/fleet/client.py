@@ -57,7 +57,9 @@ class FleetClient:
 
     def after_fork(self) -> None:
         """A new client, since a thread of the parent may have held the old one's lock."""
-        self.redis = _client_for(self._source)
+        # A client that made its own pool would take the pool's lock when it is finalised. At exit
+        # that can wait for ever, since the interpreter may have stopped the thread that holds it.
+        self.redis = redis.Redis(connection_pool=_pool_for(self._source))
         self._script = self.redis.register_script(_SCRIPT)
 
     def ask(self, **request: object) -> Reply:
@@ -80,8 +82,8 @@ def as_text(value: bytes | str) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _client_for(url_or_client: object) -> redis.Redis:
-    """It has its own connections, since those of the application may wait for ever."""
+def _pool_for(url_or_client: object) -> redis.ConnectionPool:
+    """Connections of our own, since those of the application may wait for ever."""
     options: dict[str, Any] = {
         "socket_timeout": TIMEOUT,
         "socket_connect_timeout": TIMEOUT,
@@ -90,8 +92,7 @@ def _client_for(url_or_client: object) -> redis.Redis:
     }
     if isinstance(url_or_client, redis.Redis):
         theirs = url_or_client.connection_pool
-        pool = redis.ConnectionPool(theirs.connection_class, **theirs.connection_kwargs | options)
-        return redis.Redis(connection_pool=pool)
+        return redis.ConnectionPool(theirs.connection_class, **theirs.connection_kwargs | options)
     if not isinstance(url_or_client, str):
         kind = type(url_or_client)
         raise TypeError(
@@ -105,10 +106,9 @@ def _client_for(url_or_client: object) -> redis.Redis:
         # And redis-py would take a mistyped database for database 0.
         is_clear = re.fullmatch(r"/?[0-9]*/?", url.path) and "@" not in url.query + url.fragment
         if url.scheme == "unix" or (url.hostname and is_clear):
-            client = redis.Redis.from_url(url_or_client, **options)
-            pool = client.connection_pool
+            pool = redis.ConnectionPool.from_url(url_or_client, **options)
             pool.connection_class(**pool.connection_kwargs)  # Refuses an unknown option now.
-            return client
+            return pool
     raise ValueError(
         "the Redis URL cannot be read (it is not shown, as it may hold a password); give "
         "redis://[user:password@]host[:port][/db], rediss://... or unix://path, with redis-py's "
