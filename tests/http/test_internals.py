@@ -45,10 +45,10 @@ def test_a_urllib3_responses_socket_and_pool(server):
 async def test_an_aiohttp_requests_pool_and_traces(server, limit):
     async def look(request, handler):
         seen.append((internals.must_wait_for_pool(request), len(internals.traces_of(request))))
-        assert internals.surely_has_free_connection(request) is (limit == "limit")
+        assert internals.has_room_in_pool(request)
         response = await handler(request)
         seen.append(internals.must_wait_for_pool(request))
-        assert not internals.surely_has_free_connection(request)
+        assert not internals.has_room_in_pool(request)
         return response
 
     seen = []

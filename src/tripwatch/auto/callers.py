@@ -9,12 +9,12 @@ from typing import Any
 
 from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, get_current
 
+from tripwatch.http.exchange import transport_sends
+
 SUPPRESSED = _SUPPRESS_INSTRUMENTATION_KEY
 
 # The deepest case is a credential lookup through Azure's pipeline, at about half of this.
 FRAMES = 48
-# This many reach an adapter that is already guarding the call, even through a second client.
-NEAR_FRAMES = 12
 MAX_MODULES = 4096
 
 # Only these look up credentials through httpx or aiohttp.
@@ -59,16 +59,17 @@ def is_suppressed() -> object:
     return get_current().get(SUPPRESSED)
 
 
-def is_httpx_exempt() -> bool:
-    return is_exempt(1, FRAMES if imported_credential_libraries else NEAR_FRAMES)
+def is_httpx_exempt() -> object:
+    """Reading the stack is costly, so it is left out where it could find nothing."""
+    return is_exempt(1) if imported_credential_libraries or transport_sends else is_suppressed()
 
 
-def is_exempt(skip: int = 0, frames: int = FRAMES) -> bool:
+def is_exempt(skip: int = 0) -> bool:
     """Whether this call must not be guarded. The nearest `skip` callers are not asked."""
     if is_suppressed():
         return True
     frame: Any = sys._getframe(skip + 1)
-    for _ in range(frames):
+    for _ in range(FRAMES):
         if (module := frame.f_globals.get("__name__")) not in _undecided:
             if (answer := _answer_for(module)) is not None:
                 return answer

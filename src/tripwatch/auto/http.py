@@ -5,6 +5,7 @@ import inspect
 import sys
 import weakref
 from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 from opentelemetry.context import get_current
@@ -26,7 +27,7 @@ from tripwatch.auto.wrappers import (
     async_guarded,
     guarded,
 )
-from tripwatch.http.exchange import in_async_transport
+from tripwatch.http.exchange import transport_sends
 
 # httpx and httpx2
 
@@ -63,7 +64,6 @@ def _patch_requests_pool(get_pool: Function) -> Function:
 # aiohttp
 
 
-_is_in_httpx = in_async_transport.get
 _NO_MIDDLEWARES = (lambda request, handler: handler(request),)
 
 
@@ -72,10 +72,22 @@ def _patch_aiohttp_request(request: Function) -> Function:
 
     @wraps(request)
     def wrapper(
-        session: Any, method: Any, str_or_url: Any, *, middlewares: Any = None, **kwargs: Any
+        session: Any,
+        method: Any,
+        str_or_url: Any,
+        *,
+        allow_redirects: bool = True,
+        middlewares: Any = None,
+        **kwargs: Any,
     ) -> Any:
-        given = getattr(session, "_middlewares", None) if middlewares is None else middlewares
-        return request(session, method, str_or_url, middlewares=given or _NO_MIDDLEWARES, **kwargs)
+        given = (session._middlewares if middlewares is None else middlewares) or _NO_MIDDLEWARES
+        if kwargs:
+            kwargs["allow_redirects"], kwargs["middlewares"] = allow_redirects, given
+            return request(session, method, str_or_url, **kwargs)
+        # Unpacking even an empty dict would add nearly 1% to a plain GET.
+        return request(
+            session, method, str_or_url, allow_redirects=allow_redirects, middlewares=given
+        )
 
     # An `async def` would cost more. This makes `mock.patch` take it for one all the same.
     if sys.version_info >= (3, 12):
@@ -95,11 +107,11 @@ def _patch_aiohttp_chain(build: Function) -> Function:
                 if (
                     middlewares is not _NO_MIDDLEWARES
                     or imported_credential_libraries
-                    or _is_in_httpx()
+                    or transport_sends
                 ):
                     handler = partial(_unless_exempt, circuits.send_aiohttp, handler)
                 elif not get_current().get(SUPPRESSED):
-                    return partial(circuits.send_aiohttp, handler)
+                    return MethodType(circuits.send_aiohttp, handler)  # A cheaper `partial`.
         except Exception as fault:
             state.report_fault(fault)
         return build(handler, middlewares)
@@ -148,7 +160,9 @@ def _on_event(reference: weakref.ref[Any], method: str, /, **event: Any) -> None
 
 _HTTPX: dict[str, Function] = {
     "HTTPTransport.handle_request": partial(guarded, _send_httpx, exempt=is_httpx_exempt),
-    "AsyncHTTPTransport.handle_async_request": partial(async_guarded, _async_send_httpx),
+    "AsyncHTTPTransport.handle_async_request": partial(
+        async_guarded, _async_send_httpx, exempt=is_httpx_exempt
+    ),
 }
 PATCHES: dict[str, dict[str, Function]] = {
     "httpx": _HTTPX,

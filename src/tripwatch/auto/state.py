@@ -53,9 +53,9 @@ class Circuits:
     @cached_property
     def send_aiohttp(self) -> Callable[..., Any]:
         """Takes aiohttp's handler and a request."""
-        from tripwatch.http.aiohttp import send_guarded
+        from tripwatch.http.aiohttp import make_sender
 
-        return partial(send_guarded, self.http_router, report_fault)
+        return make_sender(self.http_router, report_fault)
 
 
 def _grpc_router(group: BreakerGroup, target: str | bytes) -> "GrpcRouter":

@@ -37,14 +37,14 @@ def guarded(guard: Function, method: Function, exempt: Function = is_exempt) -> 
     return wrapper
 
 
-def async_guarded(guard: Function, method: Function) -> Function:
+def async_guarded(guard: Function, method: Function, exempt: Function) -> Function:
     """As `guarded`, for a coroutine function."""
 
     @wraps(method)
     async def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = OriginalCall(method, owner)
         try:
-            if (circuits := state.circuits) is not None and not is_exempt():
+            if (circuits := state.circuits) is not None and not exempt():
                 return await guard(circuits, call, *args, **kwargs)
         except BaseException as error:
             if not call.recover(error):

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Self, TypeAlias
 
 from opentelemetry.context import Context, attach, detach, get_current
+from opentelemetry.trace import ProxyTracer
 
 from tripwatch._gc import collecting, is_finalising, postponed, run_outside_gc, run_postponed
 from tripwatch.breaker.classify import Verdict, judge_error
@@ -26,6 +27,8 @@ from tripwatch.core.states import (
     Outcome,
 )
 from tripwatch.telemetry.fields import error_type_of
+from tripwatch.telemetry.names import SCOPE
+from tripwatch.telemetry.providers import get_global_tracer
 from tripwatch.telemetry.reporter import Subject, TracedCall
 
 Scope: TypeAlias = tuple[Token[tuple[TracedCall, ...]], Token[Context] | None]
@@ -62,16 +65,23 @@ def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "
         engine.in_flight.add(call)
         if settings.slow_after is not None and not call.may_be_silent:
             machine.watched[call] = None
-        has_changes = False
     elif rejection := engine.decide(call, on_worker):
         raise rejection.pop()  # A name for it would tie the error and this frame in a cycle.
-    else:
-        has_changes = bool(engine.outbox.pending)
     try:
-        reporter = engine.reporter
-        if reporter is not None and (reporter.traces.tracer or reporter.traces.may_exist()):
-            reporter.started(call)
-        if has_changes:
+        if (reporter := engine.reporter) is not None:
+            # `started` would find this out too, but most calls are spared its cost.
+            try:
+                traces = reporter.traces
+                is_traced = (
+                    type(get_global_tracer(SCOPE)) is not ProxyTracer
+                    if traces.is_unknown
+                    else traces.tracer
+                )
+            except Exception:
+                is_traced = True
+            if is_traced:
+                reporter.started(call)
+        if engine.outbox.pending:
             # A slow listener must not make a probe look slow.
             call.pause()
             engine.outbox.deliver()

@@ -42,14 +42,11 @@ class Permit:
     __slots__ = ("_call", "_context", "is_plain", "timeout")
 
     def __init__(self, call: Call) -> None:
-        self._call, self._context, settings = call, copy_context(), call.engine.settings
-        self.timeout = timeout = settings.timeout
-        self.is_plain = (
-            timeout is None
-            and settings.failure_if is None
-            and call.span is None
-            and call.state is not HALF_OPEN
-        )
+        self._call = call
+        self._context = copy_context()
+        settings = call.engine.settings
+        self.timeout = settings.timeout
+        self.is_plain = settings.is_plain and call.span is None and call.state is not HALF_OPEN
 
     @property
     def judges_results(self) -> bool:
@@ -69,8 +66,8 @@ class Permit:
 
     def set_attributes(self, attributes: Fields) -> None:
         """Add to the call's span and log record, such as the status of its response."""
-        if (call := self._call).outcome is None:
-            call.attributes = {**call.attributes, **attributes} if call.attributes else attributes
+        if self._call.outcome is None:
+            self._call.add_attributes(attributes)
 
     def pause(self) -> None:
         """Say that the call is waiting on the caller's side, such as for a pooled connection.

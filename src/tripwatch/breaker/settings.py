@@ -26,6 +26,8 @@ class Settings(Policy):
     timeout: float | None
     max_concurrent: int | None
     on_state_change: Callable[[StateChange], object] | None
+    is_plain: bool
+    """It has neither `timeout` nor `failure_if`."""
 
 
 def _trip(option: str, value: object) -> TripRule:
@@ -74,7 +76,8 @@ def check_settings(options: Mapping[str, Any], base: Settings | None = None) -> 
     checks.known_options(options, CHECKS)
     values: dict[str, Any] = {option: getattr(base, option) for option in CHECKS} if base else {}
     values |= {option: CHECKS[option](option, value) for option, value in options.items()}
-    settings = Settings(**values)
+    is_plain = values["timeout"] is None and values["failure_if"] is None
+    settings = Settings(**values, is_plain=is_plain)
     if settings.slow_after and settings.timeout and settings.slow_after >= settings.timeout:
         raise ValueError(
             f"slow_after={settings.slow_after:g} is not below timeout={settings.timeout:g}, so no "

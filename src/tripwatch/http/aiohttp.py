@@ -71,7 +71,7 @@ class BreakerMiddleware:
         key: Key | None = None,
         failure_statuses: Collection[int] = FAILURE_STATUSES,
     ) -> None:
-        self._router = Router(breakers, key, failure_statuses)
+        self._send = make_sender(Router(breakers, key, failure_statuses), _raise)
         self._attribute = f"tripwatch_{id(breakers)}"
 
     def __call__(
@@ -80,51 +80,56 @@ class BreakerMiddleware:
         # The request keeps the coroutine that guards it, so that no breaker counts it twice.
         if (outer := getattr(request, self._attribute, None)) is not None and outer.cr_running:
             return handler(request)
-        sending = send_guarded(self._router, _raise, handler, request)
+        sending: Awaitable[aiohttp.ClientResponse] = self._send(handler, request)
         setattr(request, self._attribute, sending)
         return sending
 
 
-async def send_guarded(
-    router: Router, on_fault: Callable[[Exception], None], handler: Any, request: Any
-) -> Any:
-    """Call `handler` through the breaker that `router` chooses. Our own errors go to `on_fault`.
+def make_sender(router: Router, on_fault: Callable[[Exception], None]) -> Callable[..., Any]:
+    """A function that calls a handler through `router`'s breaker. Our errors go to `on_fault`."""
 
-    aiohttp is so quick that an `Exchange` adds much to it, so the usual request has none.
-    """
-    try:
-        url = request.url
-        permit = router.admit(_REJECTIONS, request, request.method, url.scheme, url.host, url.port)
-        is_plain = (
-            permit.is_plain
-            and isinstance(request.body, _IN_MEMORY)
-            and internals.surely_has_free_connection(request)
-        )
-        began, exchange = monotonic(), None if is_plain else _Exchange(router, permit)
-    except tripwatch.RejectedError:
-        raise
-    except Exception as fault:
-        on_fault(fault)
-        return await handler(request)
-    try:
-        response = await (
-            _send_watched(request, handler, exchange) if exchange else handler(request)
-        )
-    except BaseException as error:
+    async def send(handler: Any, request: Any) -> Any:
+        # aiohttp is so quick that an `Exchange` adds much to it, so the usual request has none.
         try:
-            (exchange or _Exchange(router, permit, began)).record_error(error)
+            url = request.url
+            permit = router.admit(
+                _REJECTIONS, request, request.method, url.scheme, url.host, url.port
+            )
+            began = monotonic()
+            if (
+                permit.is_plain
+                and isinstance(request.body, _IN_MEMORY)
+                and internals.has_room_in_pool(request)
+            ):
+                exchange = None
+            else:
+                exchange = _Exchange(router, permit, began)
+        except tripwatch.RejectedError:
+            raise
         except Exception as fault:
             on_fault(fault)
-        raise
-    try:
-        status = response.status
-        if is_plain and response.content.is_eof() and status not in router.failure_statuses:
-            permit.succeed({STATUS: status})
-        else:
-            _follow(response, exchange or _Exchange(router, permit, began))
-    except Exception as fault:
-        on_fault(fault)
-    return response
+            return await handler(request)
+        try:
+            response = await (
+                _send_watched(request, handler, exchange) if exchange else handler(request)
+            )
+        except BaseException as error:
+            try:
+                (exchange or _Exchange(router, permit, began)).record_error(error)
+            except Exception as fault:
+                on_fault(fault)
+            raise
+        try:
+            status = response.status
+            if not exchange and response.content.is_eof() and status not in router.failure_statuses:
+                permit.succeed({STATUS: status})
+            else:
+                _follow(response, exchange or _Exchange(router, permit, began))
+        except Exception as fault:
+            on_fault(fault)
+        return response
+
+    return send
 
 
 def _raise(error: Exception) -> None:

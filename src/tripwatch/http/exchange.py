@@ -9,7 +9,6 @@ and may last as long as it likes.
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import lru_cache
 from time import monotonic
 from typing import Any, TypeAlias
@@ -41,8 +40,8 @@ Rejections: TypeAlias = tuple[type[CircuitOpenError], type[ConcurrencyLimitError
 Key: TypeAlias = Callable[[Any], Hashable]
 """Takes the client's own request object, and returns the key of a group's member."""
 
-in_async_transport = ContextVar("in_async_transport", default=False)
-"""True while an async httpx transport sends a guarded request, which it may do through aiohttp."""
+transport_sends: list[None] = []
+"""An item for each request now in a breaker's httpx transport, which may use any other client."""
 
 # A healthy server may need longer than this many seconds to accept a connection.
 _SHORT_CONNECT_TIMEOUT = 0.05

@@ -10,9 +10,9 @@ from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import tripwatch
-from tripwatch.adapter import Breakers, needs_extra, run_outside_gc
+from tripwatch.adapter import Breakers, needs_extra
 from tripwatch.http import internals
-from tripwatch.http.exchange import FAILURE_STATUSES, Key, Rejection, Router, in_async_transport
+from tripwatch.http.exchange import FAILURE_STATUSES, Key, Rejection, Router, transport_sends
 from tripwatch.http.httpx_exchange import HttpxExchange, Library
 
 __all__ = [
@@ -125,7 +125,11 @@ class BreakerTransport(_Transport, httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        return send_guarded(self._router, self._inner.handle_request, request)
+        transport_sends.append(None)
+        try:
+            return send_guarded(self._router, self._inner.handle_request, request)
+        finally:
+            transport_sends.pop()
 
     def __enter__(self) -> Self:
         self._inner.__enter__()
@@ -149,7 +153,11 @@ class AsyncBreakerTransport(_Transport, httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        return await async_send_guarded(self._router, self._inner.handle_async_request, request)
+        transport_sends.append(None)
+        try:
+            return await async_send_guarded(self._router, self._inner.handle_async_request, request)
+        finally:
+            transport_sends.pop()
 
     async def __aenter__(self) -> Self:
         await self._inner.__aenter__()
@@ -211,13 +219,8 @@ async def async_send_guarded(
 ) -> httpx.Response:
     """`send_guarded` for an async transport."""
     exchange = HttpxExchange(router, _library_of(request.__class__), request)
-    was_inside = in_async_transport.get()
-    in_async_transport.set(True)
-    try:
-        with exchange, exchange.permit.active():
-            response = await send(request)
-    finally:
-        run_outside_gc(in_async_transport.set, was_inside)
+    with exchange, exchange.permit.active():
+        response = await send(request)
     exchange.follow(response)
     return response
 

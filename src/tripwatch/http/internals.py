@@ -5,6 +5,7 @@ extra has an upper bound on its library's major version.
 """
 
 from collections.abc import Callable, Iterable
+from math import inf
 from socket import socket
 from typing import Any
 
@@ -56,11 +57,11 @@ def must_wait_for_pool(request: Any) -> bool:
     return bool(connector._available_connections(request.connection_key) <= 0)
 
 
-def surely_has_free_connection(request: Any) -> bool:
-    """A quicker test than `must_wait_for_pool`, which gives up on a limit for each host."""
+def has_room_in_pool(request: Any) -> bool:
+    """A quick test that counts every host's connections. If it fails, ask `must_wait_for_pool`."""
     connector = request._session._connector
-    limit = connector._limit
-    return not connector._limit_per_host and (not limit or len(connector._acquired) < limit)
+    used = len(connector._acquired)
+    return used < (connector._limit or inf) and used < (connector._limit_per_host or inf)
 
 
 def traces_of(request: Any) -> list[Any]:

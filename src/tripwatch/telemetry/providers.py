@@ -13,11 +13,11 @@ from tripwatch.telemetry.names import SCOPE
 
 stdlib_logger = logging.getLogger(SCOPE)
 _STANDARD = (logging.Logger, logging.LoggerAdapter)
-_LEVEL_OF_WRAPPER = {structlog.make_filtering_bound_logger(n): n for n in range(0, 60, 10)}
+_DROP_DEBUG = {structlog.make_filtering_bound_logger(level) for level in range(20, 60, 10)}
 
 # This gives a real tracer once the application has set a provider, for a third of what asking
 # for the global provider costs.
-_get_global_tracer = ProxyTracerProvider().get_tracer
+get_global_tracer = ProxyTracerProvider().get_tracer
 
 
 class Traces:
@@ -25,27 +25,19 @@ class Traces:
 
     def __init__(self, provider: TracerProvider | None = None) -> None:
         self.tracer: Tracer | None = None
-        self._is_known = False
+        self.is_unknown = True
+        """True until the application has set a provider."""
         if provider is not None:
             self._use(provider.get_tracer(SCOPE))
 
     def _use(self, tracer: Tracer) -> None:
         if not isinstance(tracer, ProxyTracer):
             self.tracer = None if isinstance(tracer, NoOpTracer) else tracer
-            self._is_known = True
-
-    def may_exist(self) -> bool:
-        """A quick look that never raises. A fault is left for `find` to show."""
-        if self._is_known:
-            return self.tracer is not None
-        try:
-            return type(_get_global_tracer(SCOPE)) is not ProxyTracer
-        except Exception:
-            return True
+            self.is_unknown = False
 
     def find(self) -> Tracer | None:
         """The tracer, or None while spans go nowhere."""
-        if not self._is_known and type(found := _get_global_tracer(SCOPE)) is not ProxyTracer:
+        if self.is_unknown and type(found := get_global_tracer(SCOPE)) is not ProxyTracer:
             self._use(found)
         return self.tracer
 
@@ -56,14 +48,13 @@ class Logs:
     def __init__(self, logger: Any = None) -> None:
         self.logger = logger
         self._global_logger = structlog.get_logger(SCOPE)
-        # The lowest level that the logger took when it was last bound, and structlog's wrapper
-        # class at that time.
-        self.lowest, self.wrapper = 0, None
+        self.drops_debug_under: object = False
+        """structlog's wrapper class when the logger was last bound, if it then dropped DEBUG."""
 
     def logger_for(self, level: int) -> Any:
         """The logger to write to, or None if it would drop a record of this level."""
         # Most records are dropped, and this finds out for much less than binding costs.
-        if level < self.lowest and self.wrapper is get_config()["wrapper_class"]:
+        if level == logging.DEBUG and self.drops_debug_under is get_config()["wrapper_class"]:
             return None
         given = self.logger
         # Until it is configured, structlog prints everything to stdout.
@@ -73,7 +64,7 @@ class Logs:
             return given if given.isEnabledFor(level) else None
         wrapper = get_config()["wrapper_class"]
         logger = (self._global_logger if given is None else given).bind()
-        self.lowest, self.wrapper = _LEVEL_OF_WRAPPER.get(type(logger), 0), wrapper
+        self.drops_debug_under = type(logger) in _DROP_DEBUG and wrapper
         try:
             # The class is asked, since a generic bound logger answers to any name by logging.
             return logger if type(logger).is_enabled_for(logger, level) else None

@@ -83,10 +83,10 @@ class CallReporter:
 
     def rejected(self, call: TracedCall, error: Any, trip: StateChangeSpan | None) -> None:
         try:
-            if not self.traces.may_exist() and self._logs.logger_for(DEBUG) is None:
+            if self.traces.find() is None and self._logs.logger_for(DEBUG) is None:
                 return
-        except Exception as fault:
-            self._emitter.fault("logging", fault)
+        except Exception:
+            pass  # The calls below meet the fault again, and log whose it is.
         call.add_attributes({names.REASON: error.reason})
         self.started(call, trip)
         self.ended(call, REJECTED, None, type(error).__name__)
@@ -112,10 +112,8 @@ class CallReporter:
             ending = self._ending(call, outcome, error_type, error)
             self._emitter.end_span(call.span, ending, outcome in _ERRORS)
         # This is the first test of `logger_for`, whose call would add a fortieth to a good call.
-        logs = self._logs
-        if outcome is SUCCESS and logs.lowest > DEBUG:  # noqa: SIM102
-            if logs.wrapper is get_config()["wrapper_class"]:
-                return
+        if outcome is SUCCESS and self._logs.drops_debug_under is get_config()["wrapper_class"]:
+            return
         # A failed probe is routine, because its state change is logged too.
         level = DEBUG if outcome in _ROUTINE or call.state is HALF_OPEN else INFO
         try:

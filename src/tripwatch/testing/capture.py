@@ -138,8 +138,8 @@ def capture_telemetry() -> Iterator[CapturedTelemetry]:
     captured._meters.start()
     try:
         with (
-            patch.multiple(GLOBAL_TRACES, tracer=tracer, _is_known=True),
-            patch.multiple(GLOBAL_LOGS, logger=captured.telemetry.logger, lowest=0, wrapper=None),
+            patch.multiple(GLOBAL_TRACES, tracer=tracer, is_unknown=False),
+            patch.multiple(GLOBAL_LOGS, logger=captured.telemetry.logger, drops_debug_under=False),
         ):
             yield captured
     finally:
