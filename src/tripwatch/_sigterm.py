@@ -62,8 +62,8 @@ class _Watcher:
         self._is_installed = self._get_handler(SIGTERM) is None
         if not self._is_installed:
             return
-        self._register = faulthandler.register
-        faulthandler.register = self._release_and_register
+        self._register, faulthandler.register = faulthandler.register, self._release_and_register
+        self._unregister, faulthandler.unregister = faulthandler.unregister, self._unregister_theirs
         self._masks: dict[int, set[int | signal.Signals]] = {}
         # C code that holds the GIL would keep the thread from running. So the next handler is
         # `alarm`, which is given SIGTERM's number and ends the process 15 seconds later.
@@ -88,10 +88,13 @@ class _Watcher:
             self._release()
         self._register(signum, *args, **kwargs)
 
+    def _unregister_theirs(self, signum: int, /) -> Any:
+        return False if signum == SIGTERM and self._is_installed else self._unregister(signum)
+
     def _release(self) -> None:
         if self._is_installed:
             self._is_installed, current = False, self._get_handler(SIGTERM)
-            faulthandler.unregister(SIGTERM)
+            self._unregister(SIGTERM)
             self._set_handler(SIGTERM, None if current == self._handler else current)
 
     def _stop(self) -> None:
@@ -115,6 +118,8 @@ class _Watcher:
                 self._end_if_signalled()
                 time.sleep(1.0)
             os.read(self._reader, 2**16)
+        if os.getpid() == pid:
+            self._release()  # A daemon has closed the pipe, so no signal could wake this thread.
 
     def _is_signalled(self, timeout: float | None) -> bool:
         return bool(wait_to_read(self._reader, timeout) & select.POLLIN)

@@ -83,6 +83,13 @@ def test_the_applications_own_faulthandler_works_as_it_would_alone(start):
     assert "(most recent call first)" in program.stderr
 
 
+def test_unregistering_a_faulthandler_that_was_never_registered_changes_nothing(start, collector):
+    program = start(f"{SHOP}; call(prices); import faulthandler", **collector.variables)
+    assert program.get("faulthandler.unregister(15)") is False
+    assert terminate(program) == -signal.SIGTERM
+    assert exported(collector) == [(1, 1)]
+
+
 def test_a_signal_for_a_new_child_ends_that_child_and_not_its_parent(start):
     program = start(f"""
         {SHOP}
@@ -175,6 +182,12 @@ def test_a_program_that_closes_its_descriptors_still_exits_normally(start):
     assert program.process.returncode == 0
 
 
+def test_such_a_program_gets_sigterms_default_action_back(start):
+    program = start(f"{DAEMON}    import ctypes")
+    eventually(lambda: program.get("ctypes.pythonapi.PyOS_getsig(15)") == 0)
+    assert terminate(program) == -signal.SIGTERM
+
+
 def test_such_a_programs_new_sockets_stay_open(start):
     program = start(DAEMON)
     program.do("for pair in pairs: [each.send(b'x') for each in pair]")
@@ -183,10 +196,13 @@ def test_such_a_programs_new_sockets_stay_open(start):
     assert "cannot reach" not in program.stderr
 
 
-def test_nothing_is_written_to_the_files_that_such_a_program_opens(start):
-    program = start(DAEMON)
-    program.do("import select; os.kill(os.getpid(), signal.SIGTERM); signal.alarm(0)")
-    assert program.get("len(select.select(sum(pairs, ()), (), (), 0)[0])") == 0
+def test_nothing_is_written_to_the_files_that_such_a_program_opens(start, tmp_path):
+    (log := tmp_path / "log").touch()
+    opens = f"files = [open({str(log)!r}, 'a') for _ in range(40)]"
+    program = start(DAEMON.replace("pairs = [socket.socketpair() for _ in range(20)]", opens))
+    program.process.terminate()
+    program.process.wait(60)
+    assert log.read_text() == ""
 
 
 def test_it_ends_a_process_at_once_while_the_interpreter_shuts_down(start):
