@@ -153,6 +153,21 @@ def test_ctrl_c_while_waiting_for_the_lock_stays_ctrl_c_and_frees_the_place(
     assert (breaker.state, breaker.snapshot().active) == ("closed", 0)
 
 
+@pytest.mark.parametrize("unfinished", ["breaker.admit()", "breaker(rows)(); next(left)"])
+def test_the_process_ends_although_a_stopped_thread_holds_the_lock(unfinished):
+    run_python(f"""
+        import threading, tripwatch
+
+        def rows():
+            yield 1
+
+        breaker = tripwatch.CircuitBreaker("db")
+        left = {unfinished}
+        # The interpreter can stop a daemon thread at this point, as it exits.
+        threading.Thread(target=breaker._engine.lock.acquire).start()
+    """)
+
+
 @pytest.mark.parametrize("options", ["", "trip=tripwatch.NetFailures(10**6)"])
 def test_an_alarm_that_raises_anywhere_loses_no_slot_for_good(options):
     run_python(f"""

@@ -284,6 +284,8 @@ class Call(TracedCall):
         self, outcome: Outcome, error_type: str | None, retry_after: float
     ) -> Outcome | None:
         """Tell the machine, and give the final outcome, or None if the call had already ended."""
+        if sys.is_finalizing():
+            return None  # The interpreter has stopped the other threads, perhaps inside the lock.
         engine = self.engine
         machine, lock = engine.machine, engine.lock
         try:

@@ -10,6 +10,7 @@ and may last as long as it likes.
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from sys import is_finalizing
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -246,7 +247,10 @@ class Exchange:
             self.awaits_body = False
             self.permit.succeed()
 
-    __del__ = record_end
+    def __del__(self) -> None:
+        # As the interpreter exits, a thread that it has stopped may hold the SDK's locks.
+        if self.awaits_body and not is_finalizing():
+            self.record_end()
 
     def record_error(self, error: BaseException) -> None:
         """Sending the request or reading its body raised."""
