@@ -134,6 +134,15 @@ def test_a_returned_stream_is_judged_when_its_request_is_sent(page, make_breaker
     assert counts(breaker) == {"failure": 1, "success": 1}
 
 
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_fallback_refuses_a_stream_that_has_not_been_entered(page, make_breaker, is_guarded):
+    def ask():
+        return page.claude.messages.stream(model="any", max_tokens=9, messages=MESSAGES)
+
+    with pytest.raises(TypeError, match="too late for a fallback"):
+        fallback(Default(None))(make_breaker()(ask) if is_guarded else ask)()
+
+
 def test_a_model_that_writes_about_an_error_is_healthy(page):
     page.first_server.answer = streams(*openai_events('{"error": {"type": "server_error"}}'))
     assert ask_gpt(page.gpt)

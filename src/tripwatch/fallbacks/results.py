@@ -1,17 +1,14 @@
 """What can be told from a function's result without using it up."""
 
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
 from functools import lru_cache
 from io import IOBase
 from typing import Any
 
-from tripwatch.breaker.guarded import Function, Invocation
+from tripwatch.breaker.guarded import Invocation
+from tripwatch.breaker.managers import GuardedManager, is_lazy_manager
 from tripwatch.breaker.statuses import is_http_failure
 
-# What `client.stream(...)` returns. The classes have no public name.
-_MAKERS: tuple[Function, ...] = (contextmanager, asynccontextmanager)
-_UNENTERED = tuple(type(make(list)()) for make in _MAKERS)
 _PLAIN = frozenset({dict, list, tuple, str, int, float, bool, bytes, type(None)})
 
 
@@ -21,7 +18,8 @@ def is_pending(kind: type) -> bool:
 
     Having `__await__` is not enough: some ORMs give it to every row.
     """
-    return issubclass(kind, (Coroutine, *_UNENTERED)) or hasattr(kind, "add_done_callback")
+    is_unentered = is_lazy_manager(kind) or kind is GuardedManager
+    return is_unentered or issubclass(kind, Coroutine) or hasattr(kind, "add_done_callback")
 
 
 @lru_cache(maxsize=512)

@@ -182,17 +182,17 @@ class _Replay:
     async def _replay(self, call: DeferredCall, history: FailureHistory) -> None:
         attempt, fields = ReplayAttempt(history.function, call), self._fields(call)
         executor = self._replayer.executor
-        make_way = partial(self._detach_slow_call, self._cursor, call, history)
+        detach = partial(self._detach_slow_call, self._cursor, call, history)
         with history.function.emitter().span(names.REPLAY_EVENT, fields, trace_links(call)):
             try:
-                executor.timers[make_way] = monotonic() + SLOW_AFTER
+                executor.timers[detach] = monotonic() + SLOW_AFTER
                 await attempt.run(self._limiter.on_loop)
             except BaseException:
                 if attempt.abandoned:
                     self._settle_later(attempt, WAITING, call)
                 raise
             finally:
-                if not executor.timers.pop(make_way, None):
+                if not executor.timers.pop(detach, None):
                     executor.submit(partial(history.slow_calls.discard, call.id))
             if attempt.is_done:
                 self._replayer.finished.append(call.id)
