@@ -259,7 +259,10 @@ async def test_an_asyncio_call_knows_its_time_remaining(rpc):
 
 @pytest.mark.parametrize(
     "name",
-    ["http/api.stripe.com", "http/10.0.0.1", "http/https://stripe.com:443", "grpc/*.local:50051"],
+    [
+        *("http/api.stripe.com", "http/10.0.0.1", "http/https://stripe.com:443"),
+        *("grpc/*.local:50051", "grpc/dns:///stock:50051/*", "grpc/stock:50051/shop.Stock/Get"),
+    ],
 )
 def test_a_name_that_can_match_no_circuit_is_refused(name, settings):
     with pytest.raises(ConfigError, match="can match no circuit; name one as in"):
