@@ -67,11 +67,12 @@ def _guard_unary(
 ) -> Any:
     """The commonest call is guarded without the interceptor, for a third less. Sync and asyncio."""
     owner = call.owner
+    is_async = hasattr(owner, "_loop")
     given = _Details(owner._method, *args, **options)
     try:
         guarded = circuits.grpc_router(owner._target).admit(given, False, None)
     except RejectedError as error:
-        if hasattr(owner, "_loop"):
+        if is_async:
             return adapter("grpc.aio_calls").rejected(error)
         raise adapter("grpc.sync").rejected(error) from None
     if guarded is None:
@@ -86,7 +87,7 @@ def _guard_unary(
     except BaseException as error:
         guarded.raised(error)
         raise
-    if hasattr(owner, "_loop"):
+    if is_async:
         result.add_done_callback(partial(adapter("grpc.aio_calls").judge_finished, guarded))
         result._call_response.add_done_callback(partial(_judge_unsent, guarded))
     else:

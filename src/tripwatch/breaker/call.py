@@ -46,7 +46,7 @@ def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "
     call.engine = engine
     call.subject = subject
     call.outcome = call.span = call.context = call.attributes = call.first_item_after = None
-    call.may_be_silent = _current_replay()
+    call.may_be_silent = _current_replay()  # A replay that hangs must move no circuit.
     machine, settings, clock = engine.machine, engine.settings, engine.clock
     phase, latency = machine.unrestricted, machine.latency
     # A healthy circuit admits without the lock, unless it is time to look for hung or slow calls.
