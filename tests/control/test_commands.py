@@ -11,6 +11,9 @@ import time
 
 from tests.control.program import Scrape, environment
 from tests.support import eventually, free_port
+from tripwatch.cli import status
+from tripwatch.control.reports import CircuitReport
+from tripwatch.control.service import summarise
 
 SHOP = "enable_control('shop'); prices = make()"
 
@@ -114,6 +117,18 @@ def test_a_long_name_leaves_a_narrow_table_readable(start, run, monkeypatch):
     table = re.sub(r"\x1b.*?m", "", run("status"))
     assert rows(table)[1][:3] == ["[red]支付[/]", "forced open", "1 forced open"]
     assert max(map(len, table.splitlines())) <= 64
+
+
+def test_opening_a_shadow_circuit_says_that_it_rejects_nothing(start, run):
+    start(f"{SHOP}; trial = make('trial', shadow=True)")
+    assert "rejects nothing" in run("open", "trial")
+    assert "rejects nothing" not in run("open", "prices") + run("close", "trial")
+
+
+def test_throttling_that_is_about_to_end_does_not_read_as_a_limit():
+    report = CircuitReport(reason="throttling: most calls failed", admitted_share=1.0)
+    why = status._why(summarise("db", [("host", "host", report)], None))
+    assert why == "throttling: most calls failed; admits all calls for now"
 
 
 def test_an_override_binds_later_processes_breakers_and_group_members_until_it_ends(start, run):

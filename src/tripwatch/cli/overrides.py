@@ -54,11 +54,14 @@ def _text(text: str) -> str:
 def _send_override(service: Service, arguments: argparse.Namespace) -> None:
     name, action, duration = arguments.name, arguments.action, arguments.duration
     override = Override.new(action, duration, arguments.reason, arguments.by or _who())
-    count = service.override(name, override)
+    circuit = service.override(name, override)
+    count = sum(circuit.processes.values()) if circuit else 0
     done = (
         "reset" if action == "reset" else f"forced {override.state} for {write_duration(duration)}"
     )
     print(f"{name} is {done}, in {count} process{'es' * (count != 1)}")
+    if action == "open" and circuit and circuit.shadow:
+        print("It is in shadow mode, so it rejects nothing. Set shadow = false.", file=sys.stderr)
     if service.unanswered:
         print(unanswered(service), "It applies there once the process wakes.", file=sys.stderr)
 

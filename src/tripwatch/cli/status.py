@@ -164,7 +164,9 @@ def _why(circuit: CircuitStatus) -> str:
     elif circuit.state == "closed" and (hosts := circuit.hosts_not_closed):
         more = f" and {len(hosts) - HOSTS_NAMED} more" if len(hosts) > HOSTS_NAMED else ""
         parts.insert(0, f"open only on {', '.join(hosts[:HOSTS_NAMED])}{more}")
-    if circuit.admitted_share is not None:
+    if circuit.admitted_share == 1:
+        parts.append("admits all calls for now")
+    elif circuit.admitted_share is not None:
         parts.append(f"admits {circuit.admitted_share:.0%} of calls")
     if circuit.would_reject:
         parts.append(f"would have rejected {circuit.would_reject:,}")

@@ -69,13 +69,13 @@ class Service(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of any connection."""
 
-    def override(self, name: str, override: Override) -> int:
-        """Returns how many processes have the breaker."""
+    def override(self, name: str, override: Override) -> CircuitStatus | None:
+        """Returns the circuit as it was before, or None if no process reports it."""
         circuits = {circuit.name: circuit for circuit in self.circuits()}
         if name not in circuits and not (name.isprintable() and self._may_have(name)):
             raise ServiceError(self._explain_unknown(name, list(circuits)))
         self._send(name, override)
-        return sum(circuits[name].processes.values()) if name in circuits else 0
+        return circuits.get(name)
 
     def _explain_unknown(self, name: str, known: list[str]) -> str:
         near = [other for other in known if other.startswith(f"{name}/")][:3]
