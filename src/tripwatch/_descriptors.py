@@ -6,14 +6,20 @@ A program does that to become a daemon, and its next files get the lowest free n
 import os
 import select
 
+_last_number = 0
+
 
 def with_high_number(descriptor: int) -> int:
-    """Move a descriptor to a number that the application's files will not soon get."""
+    """Move a descriptor to a number that the application's files will not soon get.
+
+    No number is given twice, since its first owner may yet close it, not knowing that it is gone.
+    """
+    global _last_number
     import fcntl  # Windows has none.
 
-    lowest = min(os.sysconf("SC_OPEN_MAX"), 4096) * 3 // 4
+    lowest = max(min(os.sysconf("SC_OPEN_MAX"), 4096) * 3 // 4, _last_number + 1)
     try:
-        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
+        _last_number = moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
     except OSError:  # Every high number is taken.
         return descriptor
     os.close(descriptor)

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from signal import SIGTERM
 from typing import Any
 
@@ -59,28 +59,34 @@ class _Watcher:
         self._set_handler = PYFUNCTYPE(c_void_p, c_int, c_void_p)(("PyOS_setsig", pythonapi))
         # uvicorn drains its requests, restores the default action, and raises the signal again.
         self._raise_signal, signal.raise_signal = signal.raise_signal, self._flush_and_raise
-        self._is_installed = self._get_handler(SIGTERM) is None
-        if not self._is_installed:
+        if self._get_handler(SIGTERM) is not None:
             return
         self._register, faulthandler.register = faulthandler.register, self._release_and_register
         self._unregister, faulthandler.unregister = faulthandler.unregister, self._unregister_theirs
         self._masks: dict[int, set[int | signal.Signals]] = {}
-        # C code that holds the GIL would keep the thread from running. So the next handler is
-        # `alarm`, which is given SIGTERM's number and ends the process 15 seconds later.
-        self._set_handler(SIGTERM, CDLL(None).alarm)
-        self._open_pipe()
-        self._handler = self._get_handler(SIGTERM)
+        self._alarm, self._is_installed = CDLL(None).alarm, False
+        self._install()
         self._start()
         reset_after_fork(self)
         block, unblock = unless_subprocess(self._block), unless_subprocess(self._unblock)
         on_fork(self._start, before=block, after_in_parent=unblock)
         on_exit(self._stop, last=True)
 
-    def _open_pipe(self) -> None:
+    def _install(self) -> None:
+        """Open a pipe for this process, and take SIGTERM if it has its default action."""
         self._reader, writer = map(with_high_number, os.pipe())
         os.set_blocking(writer, False)
+        register = partial(
+            self._register, SIGTERM, writer, all_threads=False, chain=os.getpid() != 1
+        )
         if self._is_installed:
-            self._register(SIGTERM, writer, all_threads=False, chain=os.getpid() != 1)
+            register()
+        elif self._get_handler(SIGTERM) is None:
+            # C code that holds the GIL would keep the thread from running. So the next handler is
+            # `alarm`, which is given SIGTERM's number and ends the process 15 seconds later.
+            self._set_handler(SIGTERM, self._alarm)
+            register()
+            self._is_installed, self._handler = True, self._get_handler(SIGTERM)
 
     def _release_and_register(self, signum: int, *args: Any, **kwargs: Any) -> None:
         """`faulthandler` has room for one user of each signal, and the application comes first."""
@@ -141,7 +147,7 @@ class _Watcher:
     def after_fork(self) -> None:
         # The old pipe stays open. A daemon may have closed it, and used its numbers again.
         try:
-            self._open_pipe()
+            self._install()
         finally:
             self._unblock()
 

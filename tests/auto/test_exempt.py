@@ -1,5 +1,6 @@
 """What is never guarded: clients that already are, telemetry's exports and credential lookups."""
 
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,6 +86,23 @@ def test_one_library_on_top_of_another_counts_once(web, has_own_breaker):
     own, client = CircuitBreaker("own"), httpx.Client(transport=OverRequests(verify=False))
     (tripwatch.http.httpx.guard_client(client, own) if has_own_breaker else client).get(web.url)
     assert [counts(own), counted(web)] == [{}, {"success": 1}][:: -1 if has_own_breaker else 1]
+
+
+def test_a_requests_adapter_that_sends_through_httpx_counts_once(web):
+    class OverHttpx(requests.adapters.HTTPAdapter):
+        def send(self, request, *args, **kwargs):
+            response = requests.Response()
+            response.status_code = httpx.get(request.url, verify=False).status_code
+            response.request, response.raw = request, io.BytesIO()
+            return response
+
+    class Both(tripwatch.http.requests.BreakerAdapter, OverHttpx):
+        pass
+
+    own, session = CircuitBreaker("own"), requests.Session()
+    session.mount("http://", Both(own))
+    session.get(web.url)
+    assert (counts(own), breaker_of(web)) == ({"success": 1}, None)
 
 
 def test_a_call_made_by_an_upload_or_a_decorated_function_is_guarded(web, issuer):

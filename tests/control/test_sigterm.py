@@ -188,6 +188,14 @@ def test_such_a_program_gets_sigterms_default_action_back(start):
     assert terminate(program) == -signal.SIGTERM
 
 
+def test_the_workers_that_such_a_program_forks_still_flush(start, collector):
+    program = start(f"{DAEMON}    import ctypes", **collector.variables)
+    eventually(lambda: program.get("ctypes.pythonapi.PyOS_getsig(15)") == 0)
+    program.do("pid = os.fork() or (call(prices, 2), os.kill(os.getpid(), 15), time.sleep(99))")
+    assert program.get("os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])") == -signal.SIGTERM
+    assert exported(collector) == [(2, 2)]
+
+
 def test_such_a_programs_new_sockets_stay_open(start):
     program = start(DAEMON)
     program.do("for pair in pairs: [each.send(b'x') for each in pair]")

@@ -17,6 +17,7 @@ from tripwatch.auto.callers import (
     imported_credential_libraries,
     is_exempt,
     is_httpx_exempt,
+    is_in_adapter,
 )
 from tripwatch.auto.state import Circuits
 from tripwatch.auto.wrappers import (
@@ -27,7 +28,6 @@ from tripwatch.auto.wrappers import (
     async_guarded,
     guarded,
 )
-from tripwatch.http.exchange import transport_sends
 
 # httpx and httpx2
 
@@ -107,7 +107,7 @@ def _patch_aiohttp_chain(build: Function) -> Function:
                 if (
                     middlewares is not _NO_MIDDLEWARES
                     or imported_credential_libraries
-                    or transport_sends
+                    or is_in_adapter()
                 ):
                     handler = partial(_unless_exempt, circuits.send_aiohttp, handler)
                 elif not get_current().get(SUPPRESSED):

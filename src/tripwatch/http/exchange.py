@@ -9,6 +9,7 @@ and may last as long as it likes.
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from sys import is_finalizing
 from time import monotonic
@@ -41,8 +42,8 @@ Rejections: TypeAlias = tuple[type[CircuitOpenError], type[ConcurrencyLimitError
 Key: TypeAlias = Callable[[Any], Hashable]
 """Takes the client's own request object, and returns the key of a group's member."""
 
-transport_sends: list[None] = []
-"""An item for each request now in a breaker's httpx transport, which may use any other client."""
+in_adapter = ContextVar("in_adapter", default=False)
+"""True while an adapter for httpx or requests sends, which it may do through another client."""
 
 # A healthy server may need longer than this many seconds to accept a connection.
 _SHORT_CONNECT_TIMEOUT = 0.05

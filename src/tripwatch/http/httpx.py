@@ -10,9 +10,9 @@ from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import tripwatch
-from tripwatch.adapter import Breakers, needs_extra
+from tripwatch.adapter import Breakers, needs_extra, run_outside_gc
 from tripwatch.http import internals
-from tripwatch.http.exchange import FAILURE_STATUSES, Key, Rejection, Router, transport_sends
+from tripwatch.http.exchange import FAILURE_STATUSES, Key, Rejection, Router, in_adapter
 from tripwatch.http.httpx_exchange import HttpxExchange, Library
 
 __all__ = [
@@ -125,11 +125,11 @@ class BreakerTransport(_Transport, httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        transport_sends.append(None)
+        token = in_adapter.set(True)
         try:
             return send_guarded(self._router, self._inner.handle_request, request)
         finally:
-            transport_sends.pop()
+            in_adapter.reset(token)
 
     def __enter__(self) -> Self:
         self._inner.__enter__()
@@ -153,11 +153,12 @@ class AsyncBreakerTransport(_Transport, httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        transport_sends.append(None)
+        was_inside = in_adapter.get()
+        in_adapter.set(True)
         try:
             return await async_send_guarded(self._router, self._inner.handle_async_request, request)
         finally:
-            transport_sends.pop()
+            run_outside_gc(in_adapter.set, was_inside)
 
     async def __aenter__(self) -> Self:
         await self._inner.__aenter__()

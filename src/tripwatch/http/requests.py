@@ -6,7 +6,15 @@ from urllib.parse import urlsplit
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
-from tripwatch.http.exchange import FAILURE_STATUSES, Exchange, Key, Rejection, Router, shorter
+from tripwatch.http.exchange import (
+    FAILURE_STATUSES,
+    Exchange,
+    Key,
+    Rejection,
+    Router,
+    in_adapter,
+    shorter,
+)
 
 with needs_extra("requests"):
     import requests
@@ -69,7 +77,11 @@ class BreakerAdapter(HTTPAdapter):
         **kwargs: Any,
     ) -> requests.Response:
         """Send the request as `HTTPAdapter` does, or raise a rejection and send nothing."""
-        return send_guarded(self._router, super().send, request, stream, timeout, *args, **kwargs)
+        token, send = in_adapter.set(True), super().send
+        try:
+            return send_guarded(self._router, send, request, stream, timeout, *args, **kwargs)
+        finally:
+            in_adapter.reset(token)
 
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
         """The pool that `HTTPAdapter` chooses. Waiting for it will not count against the server."""
