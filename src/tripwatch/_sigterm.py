@@ -10,6 +10,7 @@ import faulthandler
 import os
 import select
 import signal
+import struct
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +26,10 @@ from tripwatch._threads import start_thread
 
 GRACE_SECONDS = 60
 """A container's first process ignores SIGTERM, so it flushes each second until it is killed."""
+
+# The handler and the flags in Linux's `struct sigaction`, on these machines.
+_SIGACTION, _MACHINES = struct.Struct("P128xi"), ("x86_64", "aarch64")
+_SA_NODEFER = 0x40000000
 
 _flushes: list[tuple[Callable[[], object], float]] = []
 
@@ -52,7 +57,7 @@ def _flush_all() -> None:
 
 class _Watcher:
     def __init__(self) -> None:
-        from ctypes import CDLL, PYFUNCTYPE, c_int, c_void_p, pythonapi
+        from ctypes import CDLL, PYFUNCTYPE, c_char, c_int, c_void_p, pythonapi
 
         # Unlike the `signal` module, these work on any thread and see handlers written in C.
         self._get_handler = PYFUNCTYPE(c_void_p, c_int)(("PyOS_getsig", pythonapi))
@@ -64,7 +69,7 @@ class _Watcher:
         self._register, faulthandler.register = faulthandler.register, self._release_and_register
         self._unregister, faulthandler.unregister = faulthandler.unregister, self._unregister_theirs
         self._masks: dict[int, set[int | signal.Signals]] = {}
-        self._alarm, self._is_installed = CDLL(None).alarm, False
+        self._libc, self._buffer, self._is_installed = CDLL(None), (c_char * 256)(), False
         self._install()
         self._start()
         reset_after_fork(self)
@@ -84,9 +89,11 @@ class _Watcher:
         elif self._get_handler(SIGTERM) is None:
             # C code that holds the GIL would keep the thread from running. So the next handler is
             # `alarm`, which is given SIGTERM's number and ends the process 15 seconds later.
-            self._set_handler(SIGTERM, self._alarm)
+            self._set_handler(SIGTERM, self._libc.alarm)
             register()
             self._is_installed, self._handler = True, self._get_handler(SIGTERM)
+            # This clears SA_NODEFER. `faulthandler` sets it again, which shows that it has run.
+            self._set_handler(SIGTERM, self._handler)
 
     def _release_and_register(self, signum: int, *args: Any, **kwargs: Any) -> None:
         """`faulthandler` has room for one user of each signal, and the application comes first."""
@@ -117,8 +124,7 @@ class _Watcher:
         start_thread(self._watch, os.getpid())
 
     def _watch(self, pid: int) -> None:
-        # Under gevent, a forked child inherits this thread.
-        while self._is_signalled(timeout=None) and os.getpid() == pid:
+        while self._wait_for_signal(pid):
             for _ in range(GRACE_SECONDS):
                 _flush_all()
                 self._end_if_signalled()
@@ -127,11 +133,23 @@ class _Watcher:
         if os.getpid() == pid:
             self._release()  # A daemon has closed the pipe, so no signal could wake this thread.
 
-    def _is_signalled(self, timeout: float | None) -> bool:
-        return bool(wait_to_read(self._reader, timeout) & select.POLLIN)
+    def _wait_for_signal(self, pid: int) -> bool:
+        # Under gevent, a forked child inherits this thread.
+        while not (events := wait_to_read(self._reader, 1.0)) and os.getpid() == pid:
+            if self._has_missed_signal():
+                os.kill(pid, SIGTERM)
+        return bool(events & select.POLLIN) and os.getpid() == pid
+
+    def _has_missed_signal(self) -> bool:
+        """`faulthandler` writes nothing on a thread that is just starting, or is not Python's."""
+        if not signal.getitimer(signal.ITIMER_REAL)[0] or os.uname().machine not in _MACHINES:
+            return False
+        self._libc.sigaction(SIGTERM, None, self._buffer)
+        handler, flags = _SIGACTION.unpack_from(self._buffer)
+        return self._is_installed and handler == self._handler and bool(flags & _SA_NODEFER)
 
     def _end_if_signalled(self) -> None:
-        if os.getpid() != 1 and self._is_signalled(timeout=0):
+        if os.getpid() != 1 and wait_to_read(self._reader, 0) & select.POLLIN:
             self._set_handler(SIGTERM, None)
             os.kill(os.getpid(), SIGTERM)
 

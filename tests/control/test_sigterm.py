@@ -50,6 +50,19 @@ def test_it_flushes_and_then_ends_the_process(start, collector, first, doing):
     assert (exported(collector), program.stderr) == ([(3, 3)], "")
 
 
+def test_a_signal_that_reaches_a_thread_of_c_code_is_not_missed(start, collector):
+    program = start(f"{SHOP}; call(prices, 3); from ctypes import *", **collector.variables)
+    program.do("CDLL(None).pthread_create(byref(c_ulong()), None, CDLL(None)['raise'], 15)")
+    assert program.process.wait(60) == -signal.SIGTERM
+    assert exported(collector) == [(3, 3)]
+
+
+def test_the_applications_own_alarm_is_not_taken_for_it(start):
+    program = start(f"{SHOP}; signal.alarm(15)")
+    program.do("time.sleep(1.2); signal.alarm(0)")  # Our thread looks once a second.
+    program.end()
+
+
 def test_a_hung_collector_delays_it_only_by_the_flush_timeout(start, collector):
     collector.answering.clear()
     program = start(f"{SHOP.replace('10', '0.1')}; call(prices)", **collector.variables)
