@@ -109,10 +109,10 @@ class Program:
 
 
 class Scrape:
-    def __init__(self, port):
+    def __init__(self, port, timeout=60):
         # Loading the certificates would take longer than the scrape.
         url = f"http://127.0.0.1:{port}/metrics"
-        response = httpx.get(url, trust_env=False, verify=False, timeout=60)
+        response = httpx.get(url, trust_env=False, verify=False, timeout=timeout)
         self.text = response.raise_for_status().text
         families = list(text_string_to_metric_families(self.text))
         self.samples = [sample for family in families for sample in family.samples]

@@ -83,7 +83,7 @@ class Server:
             assert self.process.poll() is None, self.log
             time.sleep(0.05)  # Constant scrapes would take the CPU from the workers that start.
             with suppress(httpx.TransportError):
-                scrape = Scrape(self.port)
+                scrape = Scrape(self.port, timeout=10)
                 up = scrape.by("pid", "tripwatch_worker_up")
                 pids = {int(pid) for pid in up if up[pid]} - {without, self.process.pid}
                 return len(pids) == len(up) == scrape.total("status") == WORKERS and sorted(pids)

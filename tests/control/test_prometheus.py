@@ -7,6 +7,7 @@ import socket
 import subprocess
 from contextlib import closing
 
+import psutil
 import pytest
 
 from tests.control.program import Scrape
@@ -306,3 +307,19 @@ def test_the_port_works_beside_a_provider_that_is_already_set(start, port):
     master.do("fork(lambda: call(prices, 3))")
     scrape = Scrape(port)
     assert scrape.total("calls_total") == scrape.total("call_duration_seconds_count") == 5
+
+
+@pytest.mark.parametrize("first", ["", "import gevent.monkey; gevent.monkey.patch_all()"])
+def test_a_scrape_that_is_under_way_at_a_fork_is_left_to_the_parent(start, port, first):
+    def is_held_by(pid):
+        peers = [each.raddr for each in psutil.Process(pid).net_connections("tcp")]
+        return scraper.getsockname() in peers
+
+    program = start(f"{first}\nsetup_telemetry('shop', prometheus_port={port})")
+    with socket.create_connection(("127.0.0.1", port)) as scraper:
+        eventually(lambda: program.do("time.sleep(0.01)") or is_held_by(program.pid))
+        assert not is_held_by(program.get("fork()"))
+        scraper.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        eventually(lambda: program.do("time.sleep(0.01)") or not is_held_by(program.pid))
+        with scraper.makefile("rb") as reply:
+            assert reply.read().count(b"HTTP/1.0 200") == 1

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tripwatch._descriptors import wait_to_read, with_high_number
+from tripwatch._fork import reset_after_fork
 from tripwatch._threads import start_thread
 
 TIMEOUT = 0.9
@@ -68,20 +69,32 @@ def listen(folder: Path) -> tuple[socket.socket, Path]:
     return socket.socket(fileno=with_high_number(listener.detach())), path
 
 
+class _Accepted:
+    """A connection to answer. A forked child closes it, or under gevent it would answer too."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        reset_after_fork(self)
+
+    def answer(self, handle: Callable[[socket.socket], object]) -> None:
+        # A client that hangs up, stalls or talks nonsense is no fault of the service's.
+        with suppress(Exception), self._connection:
+            handle(self._connection)
+
+    def after_fork(self) -> None:
+        # `close` would wait for the files that were made from it.
+        with suppress(OSError):
+            os.close(self._connection.detach())
+
+
 def accept_one(listener: socket.socket, handle: Callable[[socket.socket], object]) -> None:
     """Wait up to a second for a connection, and handle it on a thread of its own."""
-
-    def run(connection: socket.socket) -> None:
-        # A client that hangs up, stalls or talks nonsense is no fault of the service's.
-        with connection, suppress(Exception):
-            handle(connection)
-
     if not wait_to_read(listener.fileno(), 1.0):
         return
     listener.setblocking(False)
     with suppress(BlockingIOError, ConnectionError):  # Another process took it, or it is gone.
         connection, _ = listener.accept()
-        start_thread(run, connection)
+        start_thread(_Accepted(connection).answer, handle)
 
 
 def read_question(connection: socket.socket) -> str:
@@ -120,6 +133,7 @@ def ask(processes: Iterable[Path], question: str, timeout: float = TIMEOUT) -> I
 
     The sockets of dead processes are cleared away.
     """
+    pid = os.getpid()
     with selectors.DefaultSelector() as selector, ExitStack() as connections:
         for process in processes:
             try:
@@ -130,7 +144,8 @@ def ask(processes: Iterable[Path], question: str, timeout: float = TIMEOUT) -> I
                 yield Reply(process)
             else:
                 selector.register(connection, selectors.EVENT_READ, (Reply(process), connection))
-        while selector.get_map() and (ready := selector.select(timeout)):
+        # Under gevent a forked child inherits this loop, and must leave the replies to its parent.
+        while selector.get_map() and (ready := selector.select(timeout)) and os.getpid() == pid:
             for reply, connection in (key.data for key, _ in ready):
                 if reply.receive(connection):
                     selector.unregister(connection)
