@@ -5,6 +5,7 @@ A program does that to become a daemon, and its next files get the lowest free n
 
 import os
 import select
+import socket
 
 _last_number = 0
 
@@ -12,17 +13,25 @@ _last_number = 0
 def with_high_number(descriptor: int) -> int:
     """Move a descriptor to a number that the application's files will not soon get.
 
-    No number is given twice, since its first owner may yet close it, not knowing that it is gone.
+    Numbers are given in turn, since an owner may yet close its own, not knowing that it is gone.
     """
     global _last_number
     import fcntl  # Windows has none.
 
-    lowest = max(min(os.sysconf("SC_OPEN_MAX"), 4096) * 3 // 4, _last_number + 1)
+    limit = min(os.sysconf("SC_OPEN_MAX"), 4096)
+    lowest = max(limit * 3 // 4, (_last_number + 1) % limit)
     try:
         _last_number = moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
     except OSError:  # Every high number is taken.
         return descriptor
     os.close(descriptor)
+    return moved
+
+
+def high_socket(original: socket.socket) -> socket.socket:
+    """The same socket, not blocking, under a high number. The original is used up."""
+    moved = socket.socket(fileno=with_high_number(original.detach()))
+    moved.setblocking(False)
     return moved
 
 

@@ -69,7 +69,8 @@ class _Watcher:
         self._register, faulthandler.register = faulthandler.register, self._release_and_register
         self._unregister, faulthandler.unregister = faulthandler.unregister, self._unregister_theirs
         self._masks: dict[int, set[int | signal.Signals]] = {}
-        self._libc, self._buffer, self._is_installed = CDLL(None), (c_char * 256)(), False
+        self._libc, self._buffer = CDLL(None), (c_char * 256)()
+        self._is_installed = self._was_taken = False
         self._install()
         self._start()
         reset_after_fork(self)
@@ -79,14 +80,16 @@ class _Watcher:
 
     def _install(self) -> None:
         """Open a pipe for this process, and take SIGTERM if it has its default action."""
-        self._reader, writer = map(with_high_number, os.pipe())
-        os.set_blocking(writer, False)
+        self._pipe: os.stat_result | None = None
+        self._reader, self._writer = map(with_high_number, os.pipe())
+        self._pipe = os.fstat(self._reader)
+        os.set_blocking(self._writer, False)
         register = partial(
-            self._register, SIGTERM, writer, all_threads=False, chain=os.getpid() != 1
+            self._register, SIGTERM, self._writer, all_threads=False, chain=os.getpid() != 1
         )
         if self._is_installed:
             register()
-        elif self._get_handler(SIGTERM) is None:
+        elif self._get_handler(SIGTERM) is None and not self._was_taken:
             # C code that holds the GIL would keep the thread from running. So the next handler is
             # `alarm`, which is given SIGTERM's number and ends the process 15 seconds later.
             self._set_handler(SIGTERM, self._libc.alarm)
@@ -98,6 +101,7 @@ class _Watcher:
     def _release_and_register(self, signum: int, *args: Any, **kwargs: Any) -> None:
         """`faulthandler` has room for one user of each signal, and the application comes first."""
         if signum == SIGTERM:
+            self._was_taken = True
             self._release()
         self._register(signum, *args, **kwargs)
 
@@ -131,14 +135,25 @@ class _Watcher:
                 time.sleep(1.0)
             os.read(self._reader, 2**16)
         if os.getpid() == pid:
-            self._release()  # A daemon has closed the pipe, so no signal could wake this thread.
+            self._release()  # With no pipe, no signal could wake this thread.
 
     def _wait_for_signal(self, pid: int) -> bool:
         # Under gevent, a forked child inherits this thread.
-        while not (events := wait_to_read(self._reader, 1.0)) and os.getpid() == pid:
+        while os.getpid() == pid and self._has_pipe():
+            if self._is_signalled(timeout=1.0):
+                return os.getpid() == pid
             if self._has_missed_signal():
-                os.kill(pid, SIGTERM)
-        return bool(events & select.POLLIN) and os.getpid() == pid
+                os.write(self._writer, b"!")
+        return False
+
+    def _has_pipe(self) -> bool:
+        """A daemon closes every descriptor, and its own files may then get the same numbers."""
+        with suppress(OSError):
+            return self._pipe is not None and os.path.samestat(self._pipe, os.fstat(self._reader))
+        return False
+
+    def _is_signalled(self, timeout: float) -> bool:
+        return bool(wait_to_read(self._reader, timeout) & select.POLLIN) and self._has_pipe()
 
     def _has_missed_signal(self) -> bool:
         """`faulthandler` writes nothing on a thread that is just starting, or is not Python's."""
@@ -149,7 +164,7 @@ class _Watcher:
         return self._is_installed and handler == self._handler and bool(flags & _SA_NODEFER)
 
     def _end_if_signalled(self) -> None:
-        if os.getpid() != 1 and wait_to_read(self._reader, 0) & select.POLLIN:
+        if os.getpid() != 1 and self._is_signalled(timeout=0):
             self._set_handler(SIGTERM, None)
             os.kill(os.getpid(), SIGTERM)
 
@@ -166,6 +181,8 @@ class _Watcher:
         # The old pipe stays open. A daemon may have closed it, and used its numbers again.
         try:
             self._install()
+        except OSError:  # It has no descriptor to spare.
+            self._release()
         finally:
             self._unblock()
 

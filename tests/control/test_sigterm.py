@@ -5,7 +5,9 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
+import httpx
 import pytest
 
 from tests.control.program import Scrape, environment
@@ -207,6 +209,39 @@ def test_the_workers_that_such_a_program_forks_still_flush(start, collector):
     program.do("pid = os.fork() or (call(prices, 2), os.kill(os.getpid(), 15), time.sleep(99))")
     assert program.get("os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])") == -signal.SIGTERM
     assert exported(collector) == [(2, 2)]
+
+
+def test_such_a_program_keeps_its_own_servers_and_gets_its_port_back(start):
+    port = free_port()
+    program = start(f"""
+        import socket
+        setup_telemetry("shop", prometheus_port={port}); prices = make(); call(prices, 2)
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(9)]
+        clients = [socket.create_connection(each.getsockname()) for each in servers]
+    """)
+
+    def calls():
+        with suppress(httpx.HTTPError):
+            return Scrape(port).total("calls_total")
+
+    assert eventually(calls) == 2
+    program.do("fork()")
+    assert program.get("[each.accept()[0].send(b'x') for each in servers]") == [1] * 9
+    program.end()
+    assert "Traceback" not in program.stderr
+
+
+def test_a_child_with_no_descriptor_to_spare_does_not_end_its_parent(start):
+    program = start(f"""
+        import resource
+        {SHOP}
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        pid = os.fork() or time.sleep(99)
+        os.kill(pid, signal.SIGTERM)
+    """)
+    assert program.get("os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])") == -signal.SIGTERM
+    program.end()
 
 
 def test_such_a_programs_new_sockets_stay_open(start):

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from tripwatch._descriptors import high_socket
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.control import sockets
 
@@ -31,7 +32,7 @@ class ProcessTree:
         for process in processes:
             if sockets.pid_of(process) == os.getppid():
                 with suppress(OSError):
-                    self._to_parent = sockets.send(process, "child")
+                    self._to_parent = high_socket(sockets.send(process, "child"))
 
     def watch_child(self, connection: socket.socket) -> sockets.Message:
         if self._calls_before_children is None:
@@ -60,4 +61,5 @@ class ProcessTree:
 
     def close(self) -> None:
         if self._to_parent is not None:
-            self._to_parent.close()
+            with suppress(OSError):  # A daemon has closed it already.
+                self._to_parent.close()

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tripwatch._descriptors import wait_to_read, with_high_number
+from tripwatch._descriptors import high_socket, wait_to_read
 from tripwatch._fork import reset_after_fork
 from tripwatch._threads import start_thread
 
@@ -66,7 +66,7 @@ def listen(folder: Path) -> tuple[socket.socket, Path]:
     with _address(draft) as address:
         listener = socket.create_server(address, family=socket.AF_UNIX)
     draft.rename(path)
-    return socket.socket(fileno=with_high_number(listener.detach())), path
+    return high_socket(listener), path
 
 
 class _Accepted:
@@ -83,8 +83,9 @@ class _Accepted:
 
     def after_fork(self) -> None:
         # `close` would wait for the files that were made from it.
-        with suppress(OSError):
-            os.close(self._connection.detach())
+        if self._connection.fileno() != -1:
+            with suppress(OSError):
+                os.close(self._connection.detach())
 
 
 def accept_one(listener: socket.socket, handle: Callable[[socket.socket], object]) -> None:

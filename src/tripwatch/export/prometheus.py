@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import quote
 
+from tripwatch._descriptors import high_socket
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
 from tripwatch._fork import guarding_sdk_hooks, on_fork, reset_after_fork
@@ -90,8 +91,8 @@ class SharedPort:
         agent.handlers[f"share {self._name}"] = self._share
 
     def _share(self, connection: socket.socket) -> sockets.Message:
-        if self._listener is not None and not self._is_exiting:
-            sockets.attach(connection, self._listener)
+        if (listener := self._listener) is not None:
+            sockets.attach(connection, listener)
         return {}
 
     @property
@@ -112,7 +113,7 @@ class SharedPort:
                     raise
                 time.sleep(0.1)
             else:
-                self._listener = listener
+                self._listener = high_socket(listener)
                 return
 
     def _ask_for_listener(self) -> bool:
@@ -120,7 +121,7 @@ class SharedPort:
         is_unsure = False
         for reply in sockets.ask(self._agent.others(), f"share {self._name}"):
             if reply.attached:
-                self._listener = reply.attached
+                self._listener = high_socket(reply.attached)
                 return True
             is_unsure |= reply.message is None
         return is_unsure
@@ -155,16 +156,24 @@ class SharedPort:
     def _answer_one(self) -> None:
         if self._is_exiting or time.monotonic() < self._accepts_from:
             time.sleep(0.1)
-        elif self._listener is None or self._has_lost_its_workers():
+        elif (listener := self._listener) is None or self._has_lost_its_workers():
             time.sleep(1.0)
-            if self._listener is None:
+            if listener is None and not self._is_exiting:
                 self.open()
         else:
             try:
-                sockets.accept_one(self._listener, self._answer)
-            except (OSError, ValueError):
-                if not self._is_exiting:
+                sockets.accept_one(listener, self._answer)
+            except (OSError, ValueError) as error:
+                if getattr(error, "errno", None) == errno.EBADF:
+                    self._close_listener()  # A daemon has closed it, so it is opened again.
+                elif not self._is_exiting:
                     raise
+
+    def _close_listener(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            with suppress(OSError):
+                listener.close()
 
     def _answer(self, client: socket.socket) -> None:
         self._clients.add(client)
@@ -185,8 +194,7 @@ class SharedPort:
     def _stop(self) -> None:
         """Take no more scrapes, finish those in hand, and save for the last time."""
         self._is_exiting = True
-        if self._listener is not None:
-            self._listener.close()
+        self._close_listener()
         deadline = time.monotonic() + 2 * sockets.TIMEOUT
         time.sleep(0.01)  # A scrape that was just accepted is not in the set yet.
         while self._clients and time.monotonic() < deadline:

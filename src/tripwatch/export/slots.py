@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TypeAlias, TypedDict
 
+from tripwatch._descriptors import with_high_number
 from tripwatch.control.folder import locked, replace_file
 from tripwatch.control.sockets import pid_of
 
@@ -48,13 +49,13 @@ class Slot:
         folder.mkdir(exist_ok=True)
         marker = folder / f"server-{server_id}"
         # To hold slot N is to have locked byte N of this file.
-        self._lock = (folder / "slots.lock").open("a")
+        self._lock = _open_lock(folder)
         with locked(folder):
             if not marker.exists() and _try_lock(self._lock, first=0, count=0):
                 for path in [*folder.glob("*.json"), *folder.glob("server-*")]:
                     path.unlink()
                 self._lock.close()
-                self._lock = (folder / "slots.lock").open("a")
+                self._lock = _open_lock(folder)
             marker.touch()
             number = next(n for n in itertools.count() if _try_lock(self._lock, first=n, count=1))
         self._path = folder / f"{number}.json"
@@ -87,7 +88,15 @@ class Slot:
         return False
 
     def close(self) -> None:
-        self._lock.close()
+        with suppress(OSError):  # A daemon has closed it already.
+            self._lock.close()
+
+
+def _open_lock(folder: Path) -> IO[str]:
+    def opener(path: str, flags: int) -> int:
+        return with_high_number(os.open(path, flags, 0o600))
+
+    return open(folder / "slots.lock", "a", opener=opener)
 
 
 def _try_lock(file: IO[str], first: int, count: int) -> bool:
