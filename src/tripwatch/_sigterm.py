@@ -80,9 +80,9 @@ class _Watcher:
 
     def _install(self) -> None:
         """Open a pipe for this process, and take SIGTERM if it has its default action."""
-        self._pipe: os.stat_result | None = None
+        self._inodes: list[int] = []
         self._reader, self._writer = map(with_high_number, os.pipe())
-        self._pipe = os.fstat(self._reader)
+        self._inodes = self._find_inodes()
         os.set_blocking(self._writer, False)
         register = partial(
             self._register, SIGTERM, self._writer, all_threads=False, chain=os.getpid() != 1
@@ -149,8 +149,11 @@ class _Watcher:
     def _has_pipe(self) -> bool:
         """A daemon closes every descriptor, and its own files may then get the same numbers."""
         with suppress(OSError):
-            return self._pipe is not None and os.path.samestat(self._pipe, os.fstat(self._reader))
+            return self._inodes == self._find_inodes()
         return False
+
+    def _find_inodes(self) -> list[int]:
+        return [os.fstat(end).st_ino for end in (self._reader, self._writer)]
 
     def _is_signalled(self, timeout: float) -> bool:
         return bool(wait_to_read(self._reader, timeout) & select.POLLIN) and self._has_pipe()
