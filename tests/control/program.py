@@ -12,6 +12,8 @@ from contextlib import suppress
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+# Python 3.12 and later warn of this, and some tests check that nothing is printed.
+_FORKING_WITH_THREADS = "ignore:This process:DeprecationWarning"
 _SHELL = """
 import contextlib, json, os, signal, sys, time
 from tripwatch import *
@@ -53,7 +55,7 @@ class Program:
     def __init__(self, code="", **variables):
         self._code, self._stderr = code, tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _SHELL],
+            [sys.executable, "-W", _FORKING_WITH_THREADS, "-c", _SHELL],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
