@@ -24,6 +24,8 @@ BODY = 100
 # A web framework's stack is this deep, and the check for exempt calls walks up the stack.
 STACK_DEPTH = 60
 HOSTS = 100_000
+# The quickest clients are the noisiest: 75 rounds leave their ratios 0.01 or more uncertain.
+ROUNDS = {"aiohttp": 501, "gRPC": 201}
 
 
 def with_grpc(target: str) -> Batch:
@@ -43,7 +45,7 @@ def at_depth(depth: int, action: Callable[[], object]) -> object:
     return at_depth(depth - 1, action) if depth else action()
 
 
-def measure(make_client: Callable[[], Batch], is_shared: bool) -> list[float]:
+def measure(make_client: Callable[[], Batch], is_shared: bool, rounds: int) -> list[float]:
     """A client `is_shared` where it can be, since no two connections cost quite the same."""
     spent, shared = 0.0, make_client() if is_shared else None
 
@@ -62,7 +64,7 @@ def measure(make_client: Callable[[], Batch], is_shared: bool) -> list[float]:
         return run
 
     batches = {"bare": contender(tripwatch.uninstrument), "auto": contender(tripwatch.instrument)}
-    took = cpu_times(batches, times=100, rounds=75, clock=lambda: spent)
+    took = cpu_times(batches, times=100, rounds=rounds, clock=lambda: spent)
     return [took["bare"], took["auto"] / took["bare"]]
 
 
@@ -109,7 +111,10 @@ def main() -> None:
         print_table(
             f"Automatic shadow: the client's CPU time for a {BODY}-byte answer, no SDK set up",
             ["client", "bare, µs", "instrumented, ratio"],
-            [[name, *measure(make, name != "gRPC, async")] for name, make in clients.items()],
+            [
+                [name, *measure(make, name != "gRPC, async", ROUNDS.get(name, 75))]
+                for name, make in clients.items()
+            ],
         )
         for close in http.closers:
             http.runner.run(close())
