@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import aiohttp
@@ -85,10 +85,20 @@ def with_requests(breakers: Breakers | None, url: str) -> Batch:
     return repeat_sync(partial(session.get, url))
 
 
+@cache
+def shared_connector() -> aiohttp.TCPConnector:
+    """No two connections cost quite the same, which would move so quick a client by 0.01."""
+    connector = aiohttp.TCPConnector()
+    closers.append(connector.close)
+    return connector
+
+
 def with_aiohttp(breakers: Breakers | None, url: str) -> Batch:
     async def connect() -> aiohttp.ClientSession:
         middlewares = [] if breakers is None else [BreakerMiddleware(breakers)]
-        return aiohttp.ClientSession(middlewares=middlewares)
+        return aiohttp.ClientSession(
+            connector=shared_connector(), connector_owner=False, middlewares=middlewares
+        )
 
     async def get() -> None:
         async with session.get(url) as response:
@@ -137,7 +147,8 @@ def measure(client: str, port: int, size: int) -> list[object]:
     url = f"http://127.0.0.1:{port}/bucket/{size}"
     batches = {name: CLIENTS[client](breakers, url) for name, breakers in setups.items()}
     # The small request has a limit to keep, and 31 rounds leave its ratio 0.02 uncertain.
-    took = cpu_times(batches, times=SIZES[size], rounds=151 if size == min(SIZES) else 31)
+    rounds = 31 if size > min(SIZES) else 501 if client == "aiohttp" else 151
+    took = cpu_times(batches, times=SIZES[size], rounds=rounds)
     bare = took["bare"]
     return [client, size, bare, took["breaker"] / bare, took["group"] / bare, took["rejected"]]
 
