@@ -6,6 +6,8 @@ A program does that to become a daemon, and its next files get the lowest free n
 import os
 import select
 import socket
+from contextlib import suppress
+from typing import IO
 
 _last_number = 0
 
@@ -35,8 +37,36 @@ def high_socket(original: socket.socket) -> socket.socket:
     return moved
 
 
+def close_if_open(file: socket.socket | IO[str] | None) -> None:
+    if file is not None:
+        with suppress(OSError):  # A daemon has closed it already.
+            file.close()
+
+
 def wait_to_read(descriptor: int, seconds: float | None) -> int:
     """The `select.POLL` flags, or 0 after `seconds`. Unlike epoll, it opens no descriptor."""
     poll = select.poll()  # It is looked up now, since gevent may have patched the module.
     poll.register(descriptor, select.POLLIN)
     return sum(flags for _, flags in poll.poll(None if seconds is None else seconds * 1000))
+
+
+class Pipe:
+    """A pipe that knows when the application has closed it. Writing to it never blocks."""
+
+    def __init__(self) -> None:
+        self.reader, self.writer = map(with_high_number, os.pipe())
+        os.set_blocking(self.writer, False)
+        self._identity = self._identify()
+
+    def _identify(self) -> list[int]:
+        return [os.fstat(end).st_ino for end in (self.reader, self.writer)]
+
+    def is_open(self) -> bool:
+        """False also if the application's own files have since got the same numbers."""
+        with suppress(OSError):
+            return self._identify() == self._identity
+        return False
+
+    def has_data(self, timeout: float = 0.0) -> bool:
+        is_readable = self.is_open() and wait_to_read(self.reader, timeout) & select.POLLIN
+        return bool(is_readable) and self.is_open()

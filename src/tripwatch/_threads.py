@@ -9,6 +9,9 @@ from typing import Any
 
 from tripwatch._fork import on_fork
 
+_native_threads: set[object] = set()
+"""A token for each native thread that was started under gevent and has not ended."""
+
 
 def start_thread(function: Callable[..., object], *args: object, native: bool = False) -> None:
     """It does not hold up the exit. Under gevent it is a greenlet, unless it is `native`.
@@ -16,8 +19,27 @@ def start_thread(function: Callable[..., object], *args: object, native: bool = 
     Unlike `Thread.start`, it cannot wait for ever when the patching comes in the middle of it.
     A forked child goes on running its parent's greenlets, so a loop must check `os.getpid()`.
     """
-    start = unpatched("_thread", "start_new_thread") if native else _thread.start_new_thread
-    start(function, args)
+    if not native or "gevent.monkey" not in sys.modules:
+        _thread.start_new_thread(function, args)
+        return
+
+    def run() -> None:
+        try:
+            function(*args)
+        finally:
+            _native_threads.discard(token)
+
+    _native_threads.add(token := object())
+    unpatched("_thread", "start_new_thread")(run, ())
+
+
+def join_native_threads(timeout: float) -> None:
+    """A thread with greenlets of its own corrupts the heap if it ends as the interpreter does."""
+    sleep, deadline = unpatched("time", "sleep"), time.monotonic() + timeout
+    is_any_left = bool(_native_threads)
+    while is_any_left and time.monotonic() < deadline:
+        is_any_left = bool(_native_threads)
+        sleep(0.05)  # The last of these lets a thread free its greenlets.
 
 
 def unpatched(module: str, name: str) -> Any:
@@ -47,4 +69,5 @@ def _prepare_gevent() -> None:
         _ = gevent.config.loop, gevent.config.format_context
 
 
+on_fork(_native_threads.clear)
 on_fork(_prepare_gevent)

@@ -70,3 +70,18 @@ def test_a_thread_that_meets_gevent_after_a_fork_has_nothing_to_import():
         thread.start(), thread.join()
         assert set(sys.modules) == before, set(sys.modules) - before
     """)
+
+
+def test_under_gevent_a_parents_native_threads_end_before_the_interpreter():
+    done = run_python("""
+        import atexit, os
+        import gevent.monkey
+        gevent.monkey.patch_all()
+        count_threads = lambda: print(len(os.listdir("/proc/self/task")))
+        atexit.register(count_threads)
+        import tripwatch
+        tripwatch.enable_control("shop")
+        os.waitpid(os.fork() or os._exit(0), 0)
+        count_threads()
+    """)
+    assert done.stdout.split() == ["2", "1"]

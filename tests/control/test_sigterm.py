@@ -59,6 +59,23 @@ def test_a_signal_that_reaches_a_thread_of_c_code_is_not_missed(start, collector
     assert exported(collector) == [(3, 3)]
 
 
+def test_nor_is_it_missed_if_the_application_then_cancels_its_alarms(start, collector):
+    program = start(f"{SHOP}; call(prices, 3); from ctypes import *", **collector.variables)
+    program.do("""
+        CDLL(None).pthread_create(byref(thread := c_ulong()), None, CDLL(None)['raise'], 15)
+        CDLL(None).pthread_join(thread, None), signal.alarm(0)
+    """)
+    assert program.process.wait(60) == -signal.SIGTERM
+    assert exported(collector) == [(3, 3)]
+
+
+def test_a_child_that_is_forked_during_the_flush_lives_on(start, collector):
+    collector.answering.clear()
+    program = start(f"{SHOP}; call(prices)", **collector.variables)
+    program.do("os.kill(os.getpid(), 15); pid = os.fork() or os._exit(time.sleep(1.5) or 7)")
+    assert program.get("os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])") == 7
+
+
 def test_the_applications_own_alarm_is_not_taken_for_it(start):
     program = start(f"{SHOP}; signal.alarm(15)")
     program.do("time.sleep(1.2); signal.alarm(0)")  # Our thread looks once a second.
@@ -197,15 +214,33 @@ def test_a_program_that_closes_its_descriptors_still_exits_normally(start):
     assert program.process.returncode == 0
 
 
-def test_such_a_program_gets_sigterms_default_action_back(start):
-    program = start(f"{DAEMON}    import ctypes")
-    eventually(lambda: program.get("ctypes.pythonapi.PyOS_getsig(15)") == 0)
+HAS_PIPE = "any(os.path.exists(f'/dev/fd/{n}') and S_ISFIFO(os.stat(n)[0]) for n in range(3, 4096))"
+
+
+@pytest.mark.parametrize("has_new_pipe", [False, True])
+def test_such_a_program_still_flushes(start, collector, has_new_pipe):
+    program = start(f"{DAEMON}    from stat import *; call(prices, 3)", **collector.variables)
+    if has_new_pipe:
+        eventually(lambda: program.get(HAS_PIPE))
     assert terminate(program) == -signal.SIGTERM
+    assert exported(collector) == [(3, 3)]
+
+
+def test_such_a_program_keeps_its_slot_to_itself(start):
+    port = free_port()
+    shop = f"setup_telemetry('shop', prometheus_port={port}); prices = make()"
+    start(f"{shop}; os.closerange(3, os.sysconf('SC_OPEN_MAX')); call(prices, 2)")
+    start(f"{shop}; call(prices, 5)")
+
+    def calls_by_slot():
+        with suppress(httpx.HTTPError):
+            return sorted(Scrape(port).by("worker_slot", "calls_total").values())
+
+    eventually(lambda: calls_by_slot() == [2, 5])
 
 
 def test_the_workers_that_such_a_program_forks_still_flush(start, collector):
-    program = start(f"{DAEMON}    import ctypes", **collector.variables)
-    eventually(lambda: program.get("ctypes.pythonapi.PyOS_getsig(15)") == 0)
+    program = start(DAEMON, **collector.variables)
     program.do("pid = os.fork() or (call(prices, 2), os.kill(os.getpid(), 15), time.sleep(99))")
     assert program.get("os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])") == -signal.SIGTERM
     assert exported(collector) == [(2, 2)]

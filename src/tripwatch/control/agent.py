@@ -12,9 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from tripwatch._descriptors import close_if_open
 from tripwatch._exit import on_exit
 from tripwatch._fork import ForkSafeLock, on_fork, unless_subprocess
-from tripwatch._threads import start_thread, unpatched
+from tripwatch._threads import join_native_threads, start_thread
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.breaker.sharing import SharedCircuit, on_new_circuit
 from tripwatch.control import sockets
@@ -98,8 +99,6 @@ class Agent:
         self.process_tree = ProcessTree()
         self._reloading = threading.Lock()
         self._uses_native_threads = False
-        self._native_threads: list[object] = []
-        """An item for each one that is running."""
         self._loops: list[Callable[[], None]] = []
         """What the threads repeat. They end when this list is replaced."""
         try:
@@ -112,9 +111,7 @@ class Agent:
 
     def _listen(self) -> None:
         # In a forked child these are the parent's, which would seem to live on while they are open.
-        if self._listener is not None:
-            with suppress(OSError):  # A daemon has closed it already.
-                self._listener.close()
+        close_if_open(self._listener)
         self._listener = self.path = None
         self._listener, self.path = sockets.listen(service_folder(self.service_name))
         # The overrides are read after the socket exists, so that no command is missed.
@@ -126,22 +123,14 @@ class Agent:
         if self.path is not None:
             with suppress(OSError):
                 self.path.unlink()
-        # A thread with greenlets of its own corrupts the heap if it ends as the interpreter does.
-        sleep, deadline = unpatched("time", "sleep"), time.monotonic() + STOP_TIMEOUT
-        while self._uses_native_threads and time.monotonic() < deadline:
-            self._uses_native_threads = bool(self._native_threads)
-            sleep(0.05)  # The last of these lets a thread finish ending.
+        join_native_threads(STOP_TIMEOUT)
 
     def repeat_in_background(self, step: Callable[[], None]) -> None:
         """Repeat a step on a new thread until this process exits."""
         self._loops.append(step)
-        running = self._native_threads if self._uses_native_threads else []
-        running.append(step)
-        start_thread(self._repeat, step, self._loops, running, native=self._uses_native_threads)
+        start_thread(self._repeat, step, self._loops, native=self._uses_native_threads)
 
-    def _repeat(
-        self, step: Callable[[], None], steps: list[Callable[[], None]], running: list[object]
-    ) -> None:
+    def _repeat(self, step: Callable[[], None], steps: list[Callable[[], None]]) -> None:
         while self._loops is steps:
             try:
                 step()
@@ -149,7 +138,6 @@ class Agent:
                 if self._loops is steps:
                     self._warn(error)
                 time.sleep(1.0)
-        running.pop()
 
     def _move_to_native_threads(self) -> None:
         """gunicorn's master lets no greenlet run, so under gevent a parent needs real threads."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tripwatch._descriptors import high_socket
+from tripwatch._descriptors import close_if_open, high_socket
 from tripwatch.breaker.circuit import live_circuits
 from tripwatch.control import sockets
 
@@ -60,6 +60,4 @@ class ProcessTree:
         return not self.is_master()
 
     def close(self) -> None:
-        if self._to_parent is not None:
-            with suppress(OSError):  # A daemon has closed it already.
-                self._to_parent.close()
+        close_if_open(self._to_parent)

@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import quote
 
-from tripwatch._descriptors import high_socket
+from tripwatch._descriptors import close_if_open, high_socket
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
 from tripwatch._fork import guarding_sdk_hooks, on_fork, reset_after_fork
@@ -171,9 +171,7 @@ class SharedPort:
 
     def _close_listener(self) -> None:
         listener, self._listener = self._listener, None
-        if listener is not None:
-            with suppress(OSError):
-                listener.close()
+        close_if_open(listener)
 
     def _answer(self, client: socket.socket) -> None:
         self._clients.add(client)

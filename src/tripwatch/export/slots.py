@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TypeAlias, TypedDict
 
-from tripwatch._descriptors import with_high_number
+from tripwatch._descriptors import close_if_open, with_high_number
 from tripwatch.control.folder import locked, replace_file
 from tripwatch.control.sockets import pid_of
 
@@ -80,16 +80,15 @@ class Slot:
         replace_file(self._path, json.dumps(saved))
 
     def touch(self) -> bool:
-        """False once the folder has been cleared out, or this process has changed its user."""
+        """False once the lock file is deleted or closed, or this process has changed its user."""
         # Systems delete old files from /tmp, and a slot that is taken again counts its calls twice.
         with suppress(OSError):
             os.utime(self._lock.name)
-            return True
+            return os.path.samestat(os.fstat(self._lock.fileno()), os.stat(self._lock.name))
         return False
 
     def close(self) -> None:
-        with suppress(OSError):  # A daemon has closed it already.
-            self._lock.close()
+        close_if_open(self._lock)
 
 
 def _open_lock(folder: Path) -> IO[str]:
