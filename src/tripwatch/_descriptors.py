@@ -9,6 +9,9 @@ import socket
 from contextlib import suppress
 from typing import IO
 
+DAEMON_PAUSE = 1.0
+"""How long to wait before replacing a closed descriptor. A daemon must first get 0, 1 and 2."""
+
 _last_number = 0
 
 

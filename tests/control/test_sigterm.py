@@ -229,14 +229,29 @@ def test_such_a_program_still_flushes(start, collector, has_new_pipe):
 def test_such_a_program_keeps_its_slot_to_itself(start):
     port = free_port()
     shop = f"setup_telemetry('shop', prometheus_port={port}); prices = make()"
-    start(f"{shop}; os.closerange(3, os.sysconf('SC_OPEN_MAX')); call(prices, 2)")
-    start(f"{shop}; call(prices, 5)")
 
     def calls_by_slot():
         with suppress(httpx.HTTPError):
             return sorted(Scrape(port).by("worker_slot", "calls_total").values())
 
-    eventually(lambda: calls_by_slot() == [2, 5])
+    daemon = start(f"{shop}; call(prices)")
+    assert calls_by_slot() == [1]
+    daemon.do("os.closerange(3, os.sysconf('SC_OPEN_MAX')); call(prices)")
+    assert eventually(calls_by_slot) == [2]
+    start(f"{shop}; call(prices, 5)")
+    assert calls_by_slot() == [2, 5]
+    assert daemon.stderr == ""
+
+
+def test_such_a_program_gets_the_standard_numbers_for_its_own_files(start):
+    program = start(f"setup_telemetry('shop', prometheus_port={free_port()})")
+    program.do("""
+        closed_at, opened_at = time.monotonic(), []
+        note = lambda event, _: event == "socket.__new__" and opened_at.append(time.monotonic())
+        sys.addaudithook(note)
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    """)
+    assert eventually(lambda: program.get("opened_at"))[0] >= program.get("closed_at") + 1
 
 
 def test_the_workers_that_such_a_program_forks_still_flush(start, collector):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from signal import SIGTERM
 
-from tripwatch._descriptors import Pipe
+from tripwatch._descriptors import DAEMON_PAUSE, Pipe
 from tripwatch._exit import on_exit
 from tripwatch._fork import on_fork, reset_after_fork, unless_subprocess
 from tripwatch._sigterm.handler import Handler, end_process, has_default_action
@@ -67,7 +67,7 @@ class Watcher:
             if self._is_signalled(timeout=1.0):
                 return os.getpid() == pid
             if self._pipe is None or not self._pipe.is_open():
-                time.sleep(1.0)  # A daemon expects its next files to get the numbers 0, 1 and 2.
+                time.sleep(DAEMON_PAUSE)
                 if os.getpid() == pid:
                     self._open_pipe()
         return False

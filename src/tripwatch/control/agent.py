@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tripwatch._descriptors import close_if_open
+from tripwatch._descriptors import DAEMON_PAUSE, close_if_open
 from tripwatch._exit import on_exit
 from tripwatch._fork import ForkSafeLock, on_fork, unless_subprocess
 from tripwatch._threads import join_native_threads, start_thread
@@ -96,7 +96,7 @@ class Agent:
 
     def _start(self) -> None:
         self.process_tree.close()  # In a forked child it is the parent's.
-        self.process_tree = ProcessTree()
+        self.process_tree, self.path = ProcessTree(), None
         self._reloading = threading.Lock()
         self._uses_native_threads = False
         self._loops: list[Callable[[], None]] = []
@@ -112,8 +112,12 @@ class Agent:
     def _listen(self) -> None:
         # In a forked child these are the parent's, which would seem to live on while they are open.
         close_if_open(self._listener)
-        self._listener = self.path = None
-        self._listener, self.path = sockets.listen(service_folder(self.service_name))
+        self._listener = None
+        try:
+            self._listener, self.path = sockets.listen(service_folder(self.service_name))
+        except OSError:
+            self.path = None
+            raise
         # The overrides are read after the socket exists, so that no command is missed.
         self._reload_overrides()
         sockets.ping_and_prune(self.others())  # This clears away the sockets of dead processes.
@@ -166,7 +170,9 @@ class Agent:
             except OSError as error:
                 if error.errno != errno.EBADF:
                     raise
-                self._listen()  # The process closed its descriptors to become a daemon.
+                close_if_open(self._listener)
+                self._listener = None  # A daemon has closed it, so it is opened again.
+                time.sleep(DAEMON_PAUSE)
 
     def _answer(self, connection: socket.socket) -> None:
         handler = self.handlers.get(sockets.read_question(connection))

@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import quote
 
-from tripwatch._descriptors import close_if_open, high_socket
+from tripwatch._descriptors import DAEMON_PAUSE, close_if_open, high_socket
 from tripwatch._exit import on_exit
 from tripwatch._extras import needs_extra
 from tripwatch._fork import guarding_sdk_hooks, on_fork, reset_after_fork
@@ -34,7 +34,8 @@ with needs_extra("prometheus"):
 
 CHILD_DELAY = 1.5
 """A forked child takes no scrape for this long, since many end at once, and with no exit hook."""
-BIND_ATTEMPTS = 5
+BIND_ATTEMPTS = 15
+"""They outlast the second in which a new daemon may have the port and yet not answer for it."""
 
 
 @guarding_sdk_hooks()
@@ -157,7 +158,7 @@ class SharedPort:
         if self._is_exiting or time.monotonic() < self._accepts_from:
             time.sleep(0.1)
         elif (listener := self._listener) is None or self._has_lost_its_workers():
-            time.sleep(1.0)
+            time.sleep(DAEMON_PAUSE)
             if listener is None and not self._is_exiting:
                 self.open()
         else:

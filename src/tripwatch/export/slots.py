@@ -58,7 +58,7 @@ class Slot:
                 self._lock = _open_lock(folder)
             marker.touch()
             number = next(n for n in itertools.count() if _try_lock(self._lock, first=n, count=1))
-        self._path = folder / f"{number}.json"
+        self._number, self._path = number, folder / f"{number}.json"
         saved = _load(self._path)
         # A process whose lock file was deleted comes back here, and must not inherit its own calls.
         self._last = {} if saved["process"] == process.name else _cumulative(saved["families"])
@@ -80,12 +80,23 @@ class Slot:
         replace_file(self._path, json.dumps(saved))
 
     def touch(self) -> bool:
-        """False once the lock file is deleted or closed, or this process has changed its user."""
+        """False once the folder has been cleared out, or this process has changed its user."""
         # Systems delete old files from /tmp, and a slot that is taken again counts its calls twice.
         with suppress(OSError):
             os.utime(self._lock.name)
+            return self._has_lock() or self._lock_again()
+        return False
+
+    def _has_lock(self) -> bool:
+        with suppress(OSError):
             return os.path.samestat(os.fstat(self._lock.fileno()), os.stat(self._lock.name))
         return False
+
+    def _lock_again(self) -> bool:
+        """A daemon closes every descriptor, which frees the slot for another process."""
+        lost, self._lock = self._lock, _open_lock(self._path.parent)
+        close_if_open(lost)
+        return _try_lock(self._lock, first=self._number, count=1)
 
     def close(self) -> None:
         close_if_open(self._lock)
