@@ -1,5 +1,6 @@
 """What is never guarded: clients that already are, telemetry's exports and credential lookups."""
 
+import asyncio
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +104,20 @@ def test_a_requests_adapter_that_sends_through_httpx_counts_once(web):
     session.mount("http://", Both(own))
     session.get(web.url)
     assert (counts(own), breaker_of(web)) == ({"success": 1}, None)
+
+
+async def test_an_inner_transport_that_sends_from_a_new_task_counts_once(web, issuer):
+    class InNewTask(httpx.AsyncHTTPTransport):
+        async def handle_async_request(self, request):
+            async with httpx.AsyncClient(verify=False) as other:
+                await asyncio.create_task(other.get(issuer.url))
+            return await asyncio.create_task(super().handle_async_request(request))
+
+    own, client = CircuitBreaker("own"), httpx.AsyncClient(transport=InNewTask(verify=False))
+    async with tripwatch.http.httpx.guard_client(client, own):
+        await client.get(web.url)
+    assert (counts(own), breaker_of(web)) == ({"success": 1}, None)
+    assert counted(issuer) == {"success": 1}
 
 
 def test_a_call_made_by_an_upload_or_a_decorated_function_is_guarded(web, issuer):

@@ -12,7 +12,7 @@ from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, get_current
 from tripwatch.http.exchange import in_adapter
 
 SUPPRESSED = _SUPPRESS_INSTRUMENTATION_KEY
-is_in_adapter = in_adapter.get
+adapters_request = in_adapter.get
 
 # The deepest case is a credential lookup through Azure's pipeline, at about half of this.
 FRAMES = 48
@@ -62,7 +62,7 @@ def is_suppressed() -> object:
 
 def is_httpx_exempt() -> object:
     """Reading the stack is costly, so it is left out where it could find nothing."""
-    return is_exempt(1) if imported_credential_libraries or is_in_adapter() else is_suppressed()
+    return is_exempt(1) if imported_credential_libraries or adapters_request() else is_suppressed()
 
 
 def is_exempt(skip: int = 0) -> bool:

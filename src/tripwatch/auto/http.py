@@ -14,10 +14,10 @@ from tripwatch._fork import ForkSafeLock
 from tripwatch.auto import state
 from tripwatch.auto.callers import (
     SUPPRESSED,
+    adapters_request,
     imported_credential_libraries,
     is_exempt,
     is_httpx_exempt,
-    is_in_adapter,
 )
 from tripwatch.auto.state import Circuits
 from tripwatch.auto.wrappers import (
@@ -32,19 +32,30 @@ from tripwatch.auto.wrappers import (
 # httpx and httpx2
 
 
+def _httpx_router(circuits: Circuits, transport: Any) -> Any:
+    # A subclass may have no pool of httpx's.
+    return circuits.http_router(getattr(getattr(transport, "_pool", None), "_uds", None))
+
+
 def _send_httpx(circuits: Circuits, call: OriginalCall, request: Any) -> Any:
-    return adapter("http.httpx").send_guarded(circuits.http_router, call.send, request)
+    router = _httpx_router(circuits, call.owner)
+    return adapter("http.httpx").send_guarded(router, call.send, request)
 
 
 def _async_send_httpx(circuits: Circuits, call: OriginalCall, request: Any) -> Any:
-    return adapter("http.httpx").async_send_guarded(circuits.http_router, call.async_send, request)
+    # The stack does not show an adapter whose inner transport sends from a new task.
+    if adapters_request() == id(request):
+        return call.async_send(request)
+    router = _httpx_router(circuits, call.owner)
+    return adapter("http.httpx").async_send_guarded(router, call.async_send, request)
 
 
 # requests
 
 
 def _send_requests(circuits: Circuits, call: OriginalCall, *args: Any, **kwargs: Any) -> Any:
-    return adapter("http.requests").send_guarded(circuits.http_router, call.send, *args, **kwargs)
+    router = circuits.http_router(getattr(call.owner, "socket_path", None))  # Docker's has one.
+    return adapter("http.requests").send_guarded(router, call.send, *args, **kwargs)
 
 
 def _patch_requests_pool(get_pool: Function) -> Function:
@@ -64,11 +75,17 @@ def _patch_requests_pool(get_pool: Function) -> Function:
 # aiohttp
 
 
-_NO_MIDDLEWARES = (lambda request, handler: handler(request),)
+def _pass_on(request: Any, handler: Function) -> Any:
+    return handler(request)
+
+
+# Each stands for "no middlewares". The first also says that the connector is aiohttp's usual one.
+_PLAIN_TCP, _PLAIN = (_pass_on,), [_pass_on]
 
 
 def _patch_aiohttp_request(request: Function) -> Function:
     """aiohttp builds no chain for a request without middlewares, so each gets at least one."""
+    tcp = sys.modules["aiohttp"].TCPConnector
 
     @wraps(request)
     def wrapper(
@@ -80,7 +97,9 @@ def _patch_aiohttp_request(request: Function) -> Function:
         middlewares: Any = None,
         **kwargs: Any,
     ) -> Any:
-        given = (session._middlewares if middlewares is None else middlewares) or _NO_MIDDLEWARES
+        given = (session._middlewares if middlewares is None else middlewares) or (
+            _PLAIN_TCP if type(session._connector) is tcp else _PLAIN
+        )
         if kwargs:
             kwargs["allow_redirects"], kwargs["middlewares"] = allow_redirects, given
             return request(session, method, str_or_url, **kwargs)
@@ -105,11 +124,11 @@ def _patch_aiohttp_chain(build: Function) -> Function:
             if (circuits := state.circuits) is not None:
                 # Reading the stack is costly, so it is left out where it could find nothing.
                 if (
-                    middlewares is not _NO_MIDDLEWARES
+                    middlewares is not _PLAIN_TCP
                     or imported_credential_libraries
-                    or is_in_adapter()
+                    or adapters_request()
                 ):
-                    handler = partial(_unless_exempt, circuits.send_aiohttp, handler)
+                    handler = partial(_unless_exempt, circuits, handler)
                 elif not get_current().get(SUPPRESSED):
                     return MethodType(circuits.send_aiohttp, handler)  # A cheaper `partial`.
         except Exception as fault:
@@ -119,8 +138,14 @@ def _patch_aiohttp_chain(build: Function) -> Function:
     return wrapper
 
 
-def _unless_exempt(send: Function, handler: Function, request: Any) -> Any:
-    return handler(request) if is_exempt() else send(handler, request)
+def _unless_exempt(circuits: Circuits, handler: Function, request: Any) -> Any:
+    try:
+        if not is_exempt():
+            unix_socket = getattr(request.session.connector, "path", None)
+            return circuits.aiohttp_sender(unix_socket)(handler, request)
+    except Exception as fault:
+        state.report_fault(fault)
+    return handler(request)
 
 
 # botocore
@@ -155,7 +180,8 @@ def _on_event(reference: weakref.ref[Any], method: str, /, **event: Any) -> None
         if circuits is None or client is None:
             return
         if method != "admit" or not (botocore.is_guarded(client) or is_exempt()):
-            getattr(botocore.Handlers(circuits.http_router, client.exceptions), method)(**event)
+            handlers = botocore.Handlers(circuits.http_router(None), client.exceptions)
+            getattr(handlers, method)(**event)
 
 
 _HTTPX: dict[str, Function] = {

@@ -1,6 +1,7 @@
 """The circuits that the patches use, and the log that tells of their faults."""
 
 import logging
+import os
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -40,22 +41,31 @@ class Circuits:
             http=_Group("http", shadow=shadow), grpc=_Group("grpc", shadow=shadow)
         )
         self.loader = Loader(config, {"shadow": shadow}, self._groups) if config else None
-        self.grpc_router: Callable[[str | bytes], GrpcRouter] = lru_cache(maxsize=256)(
-            partial(_grpc_router, self._groups["grpc"])
-        )
-
-    @cached_property
-    def http_router(self) -> "HttpRouter":
-        from tripwatch.http.exchange import FAILURE_STATUSES, Router
-
-        return Router(self._groups["http"], None, FAILURE_STATUSES)
+        remember, http = lru_cache(maxsize=256), self._groups["http"]
+        self.grpc_router = remember(partial(_grpc_router, self._groups["grpc"]))
+        self.http_router = remember(partial(_http_router, http))
+        """Takes the path of the client's Unix socket, or None."""
+        self.aiohttp_sender = remember(partial(_aiohttp_sender, http))
+        """Takes the same, and gives a function of aiohttp's handler and a request."""
 
     @cached_property
     def send_aiohttp(self) -> Callable[..., Any]:
-        """Takes aiohttp's handler and a request."""
-        from tripwatch.http.aiohttp import make_sender
+        """The sender for a session with no Unix socket. This is quicker than `aiohttp_sender`."""
+        return self.aiohttp_sender(None)
 
-        return make_sender(self.http_router, report_fault)
+
+def _http_router(group: BreakerGroup, unix_socket: Any) -> "HttpRouter":
+    from tripwatch.http.exchange import FAILURE_STATUSES, Router
+
+    # Clients give any host name for a Unix socket, usually "localhost".
+    prefix = f"unix:{os.fsdecode(unix_socket)}/" if unix_socket else ""
+    return Router(group, None, FAILURE_STATUSES, prefix)
+
+
+def _aiohttp_sender(group: BreakerGroup, unix_socket: Any) -> Callable[..., Any]:
+    from tripwatch.http.aiohttp import make_sender
+
+    return make_sender(_http_router(group, unix_socket), report_fault)
 
 
 def _grpc_router(group: BreakerGroup, target: str | bytes) -> "GrpcRouter":

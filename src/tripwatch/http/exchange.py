@@ -42,8 +42,8 @@ Rejections: TypeAlias = tuple[type[CircuitOpenError], type[ConcurrencyLimitError
 Key: TypeAlias = Callable[[Any], Hashable]
 """Takes the client's own request object, and returns the key of a group's member."""
 
-in_adapter = ContextVar("in_adapter", default=False)
-"""True while an adapter for httpx or requests sends, which it may do through another client."""
+in_adapter = ContextVar("in_adapter", default=0)
+"""The id of the request that an adapter for httpx or requests is sending, or else 0."""
 
 # A healthy server may need longer than this many seconds to accept a connection.
 _SHORT_CONNECT_TIMEOUT = 0.05
@@ -90,8 +90,13 @@ class Router:
     """An adapter's checked options, which choose the breaker for each request."""
 
     def __init__(
-        self, breakers: Breakers, key: Key | None, failure_statuses: Collection[int]
+        self,
+        breakers: Breakers,
+        key: Key | None,
+        failure_statuses: Collection[int],
+        prefix: str = "",
     ) -> None:
+        """`prefix` goes before the host and port, where those are the key of a group's member."""
         check_breakers(breakers)
         if key is not None:
             check_function("key", key)
@@ -107,7 +112,7 @@ class Router:
                 "give one such as {502, 503, 504}"
             )
         self.breakers: Any = breakers
-        self._key, self._is_group = key, isinstance(breakers, BreakerGroup)
+        self._key, self._prefix, self._is_group = key, prefix, isinstance(breakers, BreakerGroup)
         self.failure_statuses = frozenset(failure_statuses)
 
     def admit(
@@ -123,7 +128,7 @@ class Router:
         key, attributes = _describe(method, scheme, host, port)
         breaker: CircuitBreaker = self.breakers
         if self._is_group:
-            breaker = self.breakers[key if self._key is None else self._key(request)]
+            breaker = self.breakers[self._prefix + key if self._key is None else self._key(request)]
         try:
             return breaker.admit(attributes, handles_timeout=True)
         except RejectedError as rejection:

@@ -125,7 +125,7 @@ class BreakerTransport(_Transport, httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        token = in_adapter.set(True)
+        token = in_adapter.set(id(request))
         try:
             return send_guarded(self._router, self._inner.handle_request, request)
         finally:
@@ -153,12 +153,13 @@ class AsyncBreakerTransport(_Transport, httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        was_inside = in_adapter.get()
-        in_adapter.set(True)
+        # A token will not do, because another task or the collector may close this coroutine.
+        outer = in_adapter.get()
+        in_adapter.set(id(request))
         try:
             return await async_send_guarded(self._router, self._inner.handle_async_request, request)
         finally:
-            run_outside_gc(in_adapter.set, was_inside)
+            run_outside_gc(in_adapter.set, outer)
 
     async def __aenter__(self) -> Self:
         await self._inner.__aenter__()

@@ -77,7 +77,7 @@ class BreakerAdapter(HTTPAdapter):
         **kwargs: Any,
     ) -> requests.Response:
         """Send the request as `HTTPAdapter` does, or raise a rejection and send nothing."""
-        token, send = in_adapter.set(True), super().send
+        token, send = in_adapter.set(id(request)), super().send
         try:
             return send_guarded(self._router, send, request, stream, timeout, *args, **kwargs)
         finally:
