@@ -302,6 +302,20 @@ def test_such_a_programs_new_sockets_stay_open(start):
     assert "cannot reach" not in program.stderr
 
 
+def test_such_a_program_keeps_its_files_when_a_scrape_is_under_way(start):
+    port = free_port()
+    program = start(f"setup_telemetry('shop', prometheus_port={port})")
+    with socket.create_connection(("127.0.0.1", port)) as scraper:
+        Scrape(port)  # By its end, the earlier connection has been accepted too.
+        program.do("""
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+            files = [os.open(os.devnull, os.O_RDONLY) for _ in range(40)]
+        """)
+        scraper.shutdown(socket.SHUT_WR)
+        assert scraper.recv(1) == b""
+    program.do("time.sleep(0.5); [os.fstat(each) for each in files]")
+
+
 def test_nothing_is_written_to_the_files_that_such_a_program_opens(start, tmp_path):
     (log := tmp_path / "log").touch()
     opens = f"files = [open({str(log)!r}, 'a') for _ in range(40)]"

@@ -95,7 +95,7 @@ def accept_one(listener: socket.socket, handle: Callable[[socket.socket], object
     listener.setblocking(False)
     with suppress(BlockingIOError, ConnectionError):  # Another process took it, or it is gone.
         connection, _ = listener.accept()
-        start_thread(_Accepted(connection).answer, handle)
+        start_thread(_Accepted(high_socket(connection)).answer, handle)
 
 
 def read_question(connection: socket.socket) -> str:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from tripwatch._descriptors import with_high_number
 from tripwatch._extras import needs_extra
 from tripwatch._threads import cpu_time_of, start_thread, unpatched
 from tripwatch.control.agent import Agent
@@ -47,8 +48,8 @@ class Saver:
 
     def save_for_scrape(self, connection: socket.socket) -> Message:
         """Until the reply, it sends spaces while it makes progress, so that the scrape waits."""
-        is_done = threading.Event()
-        start_thread(self._send_progress, os.dup(connection.fileno()), is_done, native=True)
+        descriptor, is_done = with_high_number(os.dup(connection.fileno())), threading.Event()
+        start_thread(self._send_progress, descriptor, is_done, native=True)
         try:
             return {} if self.save() else {"error": "hung"}
         finally:
@@ -89,9 +90,8 @@ class Saver:
 
     def _send_progress(self, descriptor: int, is_done: threading.Event) -> None:
         sleep, progress = unpatched("time", "sleep"), self._progress()
-        with suppress(OSError):
+        with suppress(OSError), open(descriptor, "wb", buffering=0) as connection:
             while not is_done.is_set():
                 if progress != (progress := self._progress()):
-                    os.write(descriptor, b" ")
+                    connection.write(b" ")
                 sleep(PROGRESS_EVERY)
-        os.close(descriptor)
