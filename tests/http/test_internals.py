@@ -46,6 +46,7 @@ async def test_an_aiohttp_requests_pool_and_traces(server, limit):
     async def look(request, handler):
         seen.append((internals.must_wait_for_pool(request), len(internals.traces_of(request))))
         assert internals.has_room_in_pool(request)
+        assert handler.__name__ == internals.LAST_HANDLER
         response = await handler(request)
         seen.append(internals.must_wait_for_pool(request))
         assert not internals.has_room_in_pool(request)

@@ -47,6 +47,9 @@ def pool_of(response: Any) -> Any:
 
 # aiohttp
 
+LAST_HANDLER = "_connect_and_send_request"
+"""The name of the handler that the last middleware is given."""
+
 
 def middlewares_of(session: Any) -> Iterable[object]:
     return session._middlewares or ()
