@@ -270,9 +270,9 @@ class World:
 
     def ignore(self, index: int) -> None:
         caller = self.callers.pop(index)
-        self.passed += (on_trial := caller.on_trial)
+        self.passed += caller.on_trial
         unmoved = self._settle(caller, self.machine.ignored, self.now)
-        require(unmoved or on_trial, "an ignored call moves nothing")
+        require(unmoved or caller.streaming, "an ignored call moves nothing, unless it delivered")
 
     def deliver(self, index: int) -> None:
         caller = self.callers[index]

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import threading
+from contextlib import suppress
 from contextvars import ContextVar
 
 import pytest
@@ -10,7 +11,7 @@ from opentelemetry.trace import get_current_span
 
 from tests.contract import call_logs, call_spans
 from tests.support import counts, fail
-from tripwatch import CircuitOpenError, When
+from tripwatch import Adaptive, CircuitOpenError, ConsecutiveFailures, FailureRate, When
 
 
 def numbers():
@@ -34,6 +35,22 @@ def test_an_error_after_the_first_item_is_a_failure(make_breaker):
         with pytest.raises(OSError):
             list(rows())
     assert (breaker.state, counts(breaker)) == ("open", {"failure": 3})
+
+
+@pytest.mark.parametrize("trip", [Adaptive(), ConsecutiveFailures(3), FailureRate(0.5, last=20)])
+def test_streams_that_are_left_early_still_show_that_the_dependency_works(make_breaker, trip):
+    breaker = make_breaker(trip=trip)
+
+    @breaker
+    def rows(fails):
+        if fails:
+            raise OSError
+        yield from range(3)
+
+    for number in range(300):
+        with suppress(OSError):
+            next(rows(fails=number % 10 == 0))
+    assert (breaker.state, counts(breaker)) == ("closed", {"ignored": 270, "failure": 30})
 
 
 def test_send_throw_close_and_the_return_value_pass_through(make_breaker):

@@ -259,6 +259,15 @@ def test_a_streams_first_item_feeds_no_rule_and_its_length_is_not_slowness():
     assert rig.event.reason == TRIPPED
 
 
+def test_a_stream_that_is_left_after_its_first_item_is_a_success_to_the_rule():
+    rig = Rig()
+    rig.fail()
+    rig.deliver(stream := rig.start())
+    rig.ignore(stream)
+    rig.fail()
+    assert rig.state == "closed"
+
+
 def test_a_late_first_item_fails_a_probe():
     rig = Rig(slow_after=1).ready()
     stream = rig.start()

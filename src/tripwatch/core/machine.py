@@ -114,6 +114,9 @@ class Machine(Transitions):
 
     def succeeded(self, call: CallRecord, now: float) -> None:
         self._answered(call, now, now - call.waiting_since)
+        self._count_success(call, now)
+
+    def _count_success(self, call: CallRecord, now: float) -> None:
         phase = self.phase
         if call.phase is not phase:
             if self.policy.shadow and type(phase) is Closed and phase.throttling:
@@ -177,13 +180,13 @@ class Machine(Transitions):
 
     def ignored(self, call: CallRecord, now: float) -> None:
         phase = self.phase
-        if type(phase) is Closed and call.phase is phase:
+        if call.first_item_after is not None:
+            # If every consumer leaves its stream early, nothing else shows that calls work.
+            self._count_success(call, now)
+        elif type(phase) is Closed and call.phase is phase:
             phase.counter.ignored(call.number, phase.admitted)
             if phase.throttling:
                 phase.throttling.throttle.ignored()
-        elif type(phase) is HalfOpen and call in phase.probing_streams:
-            # If every consumer leaves early, no stream could pass in any other way.
-            self._pass_probe(phase, call, now)
         self.released(call)
 
     def released(self, call: CallRecord) -> None:

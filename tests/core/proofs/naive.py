@@ -236,10 +236,10 @@ class NaiveBreaker:
         self.totals[outcome] += 1
         if call.on_trial and outcome in ("success", "ignored"):
             self.pass_probe(call)
+        if answered and outcome != "slow" and call.spell == self.spell:
+            self.events.append(Event(self.clock(), "success"))
         if outcome == "success":
             self.last_success = self.clock()
-            if call.spell == self.spell:
-                self.events.append(Event(self.clock(), "success"))
             if call.first_item is None:
                 self.answered_well(call)
         elif outcome != "ignored":

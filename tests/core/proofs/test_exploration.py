@@ -36,7 +36,7 @@ def test_every_reachable_state_keeps_the_invariants(scenario):
 @pytest.mark.parametrize(
     ("method", "line", "broken", "invariant"),
     [
-        ("succeeded", "call.phase is not phase", "False", "a stale result moves nothing"),
+        ("_count_success", "call.phase is not phase", "False", "a stale result moves nothing"),
         ("first_item", "call.phase is phase", "True", "closing takes enough probes"),
         (
             "_count_against",
