@@ -1,14 +1,17 @@
 import asyncio
 import gc
 import inspect
+import logging
 import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from types import MappingProxyType
-from unittest.mock import Mock
+from unittest.mock import Mock, sentinel
 
+import flask
+import httpx
 import pytest
 import requests
 
@@ -203,8 +206,8 @@ def test_each_caller_gets_its_own_default_but_a_sentinel_is_itself(tripped):
     guarded = fallback(Default({"rows": []}))(tripped(boom))
     guarded()["rows"].append(1)
     assert guarded() == {"rows": []}
-    sentinel = object()
-    assert fallback(Default(sentinel))(tripped(boom))() is sentinel
+    nothing = object()
+    assert fallback(Default(nothing))(tripped(boom))() is nothing
 
 
 @pytest.mark.parametrize("handler", [Default(1), passes])
@@ -251,9 +254,50 @@ def test_each_caller_gets_its_own_plain_object_that_holds_data(tripped):
     assert cart().items == []
 
 
+class SlottedCart:
+    __slots__ = ("owner",)
+
+    def __init__(self):
+        self.owner = None
+
+
+@pytest.mark.parametrize(
+    "value", [Cart(owner=None), Cart(owner="nobody", currency="EUR"), SlottedCart()]
+)
+def test_each_caller_gets_its_own_plain_object_of_plain_fields(tripped, value):
+    cart = fallback(Default(value))(tripped(boom))
+    cart().owner = "ada"
+    assert cart().owner != "ada"
+
+
+def test_a_default_response_does_not_carry_one_users_session_to_the_next(tripped):
+    app = flask.Flask(__name__)
+    app.secret_key = "test"
+    down = fallback(Default(flask.Response("try later", 503)))(tripped(boom))
+
+    @app.get("/<user>")
+    def page(user):
+        if user != "anonymous":
+            flask.session["user"] = user
+        return down()
+
+    first, second = app.test_client().get("/ada"), app.test_client().get("/anonymous")
+    assert "Set-Cookie" in first.headers and "Set-Cookie" not in second.headers
+    assert (second.status_code, second.text) == (503, "try later")
+
+
+def test_a_clients_response_can_be_read_by_each_caller(tripped):
+    get = fallback(Default(httpx.Response(200, json={"price": 1})))(tripped(boom))
+    assert get() is not get()
+    assert get().json() == get().json() == {"price": 1}
+
+
 @pytest.mark.parametrize(
     "shared",
-    [Cart(name="MISSING"), Cart(items=[], lock=threading.Lock()), requests.Session(), Mock()],
+    [
+        *(Cart(), Cart(name="MISSING"), sentinel.MISSING, MISSING, logging.getLogger("shop")),
+        *(Cart(items=[], lock=threading.Lock()), requests.Session(), httpx.Client(), Mock()),
+    ],
 )
 def test_a_named_sentinel_or_a_client_is_not_copied(tripped, shared):
     assert fallback(Default(shared))(tripped(boom))() is shared

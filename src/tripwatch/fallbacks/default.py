@@ -12,8 +12,7 @@ from tripwatch.fallbacks.handler import Handler, T_co
 class Default(Handler[T_co]):
     """A fallback handler that answers with `value`.
 
-    Each caller gets its own copy of the lists, dicts and dataclasses in it, and of objects that
-    hold them. A sentinel, or a client that can be closed, is the same for all callers.
+    Each caller gets its own copy. Sentinels and clients in it are the same for all callers.
     """
 
     def __init__(self, value: T_co) -> None:
@@ -29,16 +28,21 @@ def _is_shared(part: Any) -> bool:
     try:
         if kind.__eq__ is not object.__eq__ or is_dataclass(part):
             part.__reduce_ex__(5)
-        elif _holds_data(part):
-            deepcopy(part)  # It is copied whole or not at all, since it may hold a lock.
-        else:
-            return True
+            return False
+        # It is copied whole or not at all, since it may hold a lock.
+        return _is_client(part) or _is_sentinel(part) or deepcopy(part) is part
     except Exception:  # It cannot be copied.
         return True
-    return False
 
 
-def _holds_data(part: object) -> bool:
-    if hasattr(part, "close") or hasattr(part, "aclose"):
-        return False
-    return any(isinstance(value, list | dict | set) for value in vars(part).values())
+def _is_client(part: object) -> bool:
+    # An HTTP response can be closed too, and a web framework puts each user's cookies on it.
+    is_response = isinstance(getattr(part, "status_code", None), int)
+    return (hasattr(part, "close") or hasattr(part, "aclose")) and not is_response
+
+
+def _is_sentinel(part: object) -> bool:
+    """Whether it holds nothing, or only its name."""
+    state: Any = object.__getstate__(part)  # With `__slots__`, this is two dicts.
+    groups = state if isinstance(state, tuple) else [state]
+    return [type(value) for group in groups if group for value in group.values()] in ([], [str])
