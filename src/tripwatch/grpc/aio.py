@@ -8,7 +8,7 @@ import grpc
 
 from tripwatch import RejectedError
 from tripwatch.adapter import Breakers
-from tripwatch.grpc import time_remaining
+from tripwatch.grpc import aio_patches
 from tripwatch.grpc.aio_calls import (
     ResponseStream,
     UnaryResponse,
@@ -38,12 +38,12 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
             return rejected(error)
         if guarded is None:
             if details.timeout is not None:
-                time_remaining.note_timeout(details.timeout)
+                aio_patches.note_timeout(details.timeout)
             return await continuation(details, request)
         guarded.request = None if uploads else request
         try:
             if (details := guarded.details).timeout is not None:
-                time_remaining.note_timeout(details.timeout)
+                aio_patches.note_timeout(details.timeout)
             with guarded.permit.active():
                 if uploads:
                     request = watch_requests(request, guarded)
@@ -89,7 +89,7 @@ class _StreamStream(_Base, grpc.aio.StreamStreamClientInterceptor):
 
 def chain(router: Router, outer: Iterable[Any] | None = None) -> list[grpc.aio.ClientInterceptor]:
     """The `outer` interceptors, and then ours for each call shape."""
-    time_remaining.install()
+    aio_patches.install()
     shapes = _UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream
     return [*(outer or ()), *(shape(router) for shape in shapes)]
 
