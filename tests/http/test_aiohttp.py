@@ -30,16 +30,27 @@ async def test_its_own_retry_is_a_second_call_and_can_be_rejected(client_for, se
 
 
 async def test_the_total_timeout_counts_unless_it_ends_a_stream(client_for, make_breaker):
-    async def counts_after(step):
+    async def counts_after(step, read):
         breaker = make_breaker()
         with Server() as server, pytest.raises(TimeoutError):
             server.does(step, Handler.hang)
-            await client_for(breaker).fetch(server.url, total=1)
+            async with await client_for(breaker).start(server.url, total=1) as response:
+                await read(response)
         return counts(breaker)
 
-    steps = lambda _: None, Handler.begin_body, partial(Handler.begin_body, chunked=True)
-    head, sized_body, stream = await asyncio.gather(*map(counts_after, steps))
-    assert (head, sized_body, stream) == ({"timeout": 1}, {"timeout": 1}, {"ignored": 1})
+    async def in_pieces(response):
+        async for _ in response.content.iter_any():
+            pass
+
+    chunked, whole = partial(Handler.begin_body, chunked=True), aiohttp.ClientResponse.text
+    *bodies, stream = await asyncio.gather(
+        counts_after(lambda _: None, whole),
+        counts_after(Handler.begin_body, whole),
+        counts_after(Handler.begin_body, in_pieces),
+        counts_after(chunked, whole),
+        counts_after(chunked, in_pieces),
+    )
+    assert (bodies, stream) == ([{"timeout": 1}] * 4, {"ignored": 1})
 
 
 async def test_a_break_in_a_streamed_body_counts(client_for, server, make_breaker):

@@ -269,7 +269,7 @@ def _watch_body(response: aiohttp.ClientResponse, connection: Any, exchange: Exc
             is_interruption = isinstance(error, TimeoutError | asyncio.CancelledError)
             if error is earlier_error or not is_interruption:
                 error = None
-            elif not has_length:
+            elif not has_length and not internals.was_reading_whole_body(error):
                 error = asyncio.CancelledError()  # A stream that outlives `total` is not at fault.
         if error is None:
             exchange.record_end()

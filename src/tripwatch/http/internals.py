@@ -67,6 +67,11 @@ def has_room_in_pool(request: Any) -> bool:
     return used < (connector._limit or inf) and used < (connector._limit_per_host or inf)
 
 
+def was_reading_whole_body(error: Any) -> bool:
+    """Whether `error`, which is being handled, was caught by a response's `read`."""
+    return bool(error.__traceback__.tb_frame.f_code.co_qualname == "ClientResponse.read")
+
+
 def traces_of(request: Any) -> list[Any]:
     """The list of traces that the connector will notify while it connects this request."""
     traces: list[Any] = request._traces
