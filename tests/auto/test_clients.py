@@ -271,6 +271,7 @@ def test_a_name_that_can_match_no_circuit_is_refused(name, settings):
 
 def test_check_takes_every_form_of_name_and_does_not_guess_the_mode(settings, capsys):
     names = "http/*", "http/*:443", "http/[::1]:80", "http/api.*", "grpc/*.Stock", "grpc/a:1/b.C"
+    names += "http/unix:/run/docker.sock/localhost:80", "http/unix:/run/docker.sock/*"
     path = settings("".join(f'[breakers."{name}"]\nprobes = 3\n' for name in names))
     assert main(["check", "--auto", str(path)]) == 0
     shown = capsys.readouterr().out

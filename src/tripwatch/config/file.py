@@ -18,7 +18,7 @@ LARGEST = 4 * 1024 * 1024
 # Each automatic group, what can match its members' keys, and an example. A table whose name can
 # match nothing would silently do nothing. A gRPC key has no "dns:///" and no method.
 AUTOMATIC_GROUPS = {
-    "http": (re.compile(r"[^/]*(\*|[:*]\d+)"), "http/example.com:443"),
+    "http": (re.compile(r"(unix:.*|[^/]*)(\*|[:*]\d+)"), "http/example.com:443"),
     "grpc": (re.compile(r"(?!dns:///|[^/]*:\d+/.*/).*[/*][^:/]*"), "grpc/stock:50051/*"),
 }
 
