@@ -44,7 +44,7 @@ def _send_httpx(circuits: Circuits, call: OriginalCall, request: Any) -> Any:
 
 def _async_send_httpx(circuits: Circuits, call: OriginalCall, request: Any) -> Any:
     # The stack does not show an adapter whose inner transport sends from a new task.
-    if adapters_request() == id(request):
+    if (sending := adapters_request()) and sending() is request:
         return call.async_send(request)
     router = _httpx_router(circuits, call.owner)
     return adapter("http.httpx").async_send_guarded(router, call.async_send, request)

@@ -14,6 +14,7 @@ from functools import lru_cache
 from sys import is_finalizing
 from time import monotonic
 from typing import Any, TypeAlias
+from weakref import ref
 
 from tripwatch import (
     BreakerGroup,
@@ -42,8 +43,8 @@ Rejections: TypeAlias = tuple[type[CircuitOpenError], type[ConcurrencyLimitError
 Key: TypeAlias = Callable[[Any], Hashable]
 """Takes the client's own request object, and returns the key of a group's member."""
 
-in_adapter = ContextVar("in_adapter", default=0)
-"""The id of the request that an adapter for httpx or requests is sending, or else 0."""
+in_adapter: ContextVar[ref[Any] | None] = ContextVar("in_adapter", default=None)
+"""The request that an adapter for httpx or requests is sending. A new task inherits it."""
 
 # A healthy server may need longer than this many seconds to accept a connection.
 _SHORT_CONNECT_TIMEOUT = 0.05

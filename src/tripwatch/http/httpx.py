@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from itertools import chain
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Self, TypeVar
+from weakref import ref
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra, run_outside_gc
@@ -125,7 +126,7 @@ class BreakerTransport(_Transport, httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request, or raise a rejection and send nothing."""
-        token = in_adapter.set(id(request))
+        token = in_adapter.set(ref(request))
         try:
             return send_guarded(self._router, self._inner.handle_request, request)
         finally:
@@ -155,7 +156,7 @@ class AsyncBreakerTransport(_Transport, httpx.AsyncBaseTransport):
         """Send the request, or raise a rejection and send nothing."""
         # A token will not do, because another task or the collector may close this coroutine.
         outer = in_adapter.get()
-        in_adapter.set(id(request))
+        in_adapter.set(ref(request))
         try:
             return await async_send_guarded(self._router, self._inner.handle_async_request, request)
         finally:

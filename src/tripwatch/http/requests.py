@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 from urllib.parse import urlsplit
+from weakref import ref
 
 import tripwatch
 from tripwatch.adapter import Breakers, needs_extra
@@ -77,7 +78,7 @@ class BreakerAdapter(HTTPAdapter):
         **kwargs: Any,
     ) -> requests.Response:
         """Send the request as `HTTPAdapter` does, or raise a rejection and send nothing."""
-        token, send = in_adapter.set(id(request)), super().send
+        token, send = in_adapter.set(ref(request)), super().send
         try:
             return send_guarded(self._router, send, request, stream, timeout, *args, **kwargs)
         finally:
