@@ -13,6 +13,7 @@ DAEMON_PAUSE = 1.0
 """How long to wait before replacing a closed descriptor. A daemon must first get 0, 1 and 2."""
 
 _last_number = 0
+_markers: list[int] = []
 
 
 def with_high_number(descriptor: int) -> int:
@@ -44,6 +45,17 @@ def close_if_open(file: socket.socket | IO[str] | None) -> None:
     if file is not None:
         with suppress(OSError):  # A daemon has closed it already.
             file.close()
+
+
+def generation() -> int:
+    """A number that grows each time that the program is found to have closed its descriptors."""
+    if os.name != "posix":
+        return 0
+    with suppress(OSError):
+        if _markers and os.path.samestat(os.fstat(_markers[-1]), os.stat(os.devnull)):
+            return len(_markers)
+    _markers.append(with_high_number(os.open(os.devnull, os.O_RDONLY)))
+    return len(_markers)
 
 
 def wait_to_read(descriptor: int, seconds: float | None) -> int:

@@ -69,9 +69,13 @@ def test_nor_is_it_missed_if_the_application_then_cancels_its_alarms(start, coll
     assert exported(collector) == [(3, 3)]
 
 
-def test_a_child_that_is_forked_during_the_flush_lives_on(start, collector):
-    collector.answering.clear()
-    program = start(f"{SHOP}; call(prices)", **collector.variables)
+def test_a_child_that_is_forked_during_the_flush_lives_on(start):
+    program = start("""
+        from tripwatch._sigterm import on_sigterm
+
+        parent = os.getpid()
+        on_sigterm(lambda: os.getpid() == parent and time.sleep(99), 99)
+    """)
     program.do("os.kill(os.getpid(), 15); pid = os.fork() or os._exit(time.sleep(1.5) or 7)")
     assert program.get("os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])") == 7
 
@@ -243,12 +247,46 @@ def test_such_a_program_keeps_its_slot_to_itself(start):
     assert daemon.stderr == ""
 
 
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_such_a_programs_calls_count_once_if_another_worker_takes_its_slot(start, has_ended):
+    port = free_port()
+    # These are the workers of one server, whose process group they share.
+    shop = f"os.getpgrp = int; setup_telemetry('shop', prometheus_port={port}); prices = make()"
+
+    def total():
+        with suppress(httpx.HTTPError):
+            return Scrape(port).total("calls_total")
+
+    daemon = start(f"{shop}; call(prices, 3)")
+    assert total() == 3
+    daemon.do("os.closerange(3, os.sysconf('SC_OPEN_MAX'))")
+    other = start(f"{shop}; call(prices, 5)")
+    if has_ended:
+        other.end()
+    daemon.do("call(prices, 20)")
+    assert eventually(lambda: (found := total() or 0) > 20 and found) == 28
+
+
+def test_such_a_program_exports_over_a_new_connection(start, collector):
+    flush = "call(prices); trace.get_tracer_provider().force_flush()"
+    program = start(f"{SHOP}; from opentelemetry import trace; {flush}", **collector.variables)
+    program.do(f"""
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        files, null = [open(os.devnull, "wb") for _ in range(20)], os.stat(os.devnull).st_ino
+        {flush}
+    """)
+    assert program.get("{os.fstat(each.fileno()).st_ino for each in files} == {null}")
+    assert terminate(program) == -signal.SIGTERM
+    assert exported(collector) == [(2, 2)]
+
+
 def test_such_a_program_gets_the_standard_numbers_for_its_own_files(start):
     program = start(f"setup_telemetry('shop', prometheus_port={free_port()})")
     program.do("""
         closed_at, opened_at = time.monotonic(), []
         note = lambda event, _: event == "socket.__new__" and opened_at.append(time.monotonic())
         sys.addaudithook(note)
+        pipe, os.pipe = os.pipe, lambda: opened_at.append(time.monotonic()) or pipe()
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     """)
     assert eventually(lambda: program.get("opened_at"))[0] >= program.get("closed_at") + 1

@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
 
+from tripwatch._descriptors import generation
 from tripwatch._extras import needs_extra
 from tripwatch._fork import on_fork, unless_subprocess
 from tripwatch.telemetry import names
@@ -48,21 +49,26 @@ def _hide_urls(record: logging.LogRecord) -> bool:
     return True
 
 
+def _owner() -> tuple[int, int]:
+    return os.getpid(), generation()
+
+
 class _ExporterPerProcess:
     """Stands for an exporter, one to a process: workers must not write to one connection.
 
-    A child makes its own at first use, since gRPC cannot open a channel inside a fork hook.
+    A child makes its own at first use, since gRPC cannot open a channel inside a fork hook. So does
+    a daemon, whose own files now have the numbers of the old connections. The old exporters are
+    kept, because collecting one would close those numbers.
     """
 
     def __init__(self, exporter_type: Callable[..., Any]) -> None:
         self._exporter_type = exporter_type
-        self._by_pid = {os.getpid(): exporter_type()}
+        self._by_owner = {_owner(): exporter_type()}
 
     def _current(self) -> Any:
-        pid = os.getpid()
-        if pid not in self._by_pid:
-            self._by_pid[pid] = self._exporter_type()
-        return self._by_pid[pid]
+        if (owner := _owner()) not in self._by_owner:
+            self._by_owner[owner] = self._exporter_type()
+        return self._by_owner[owner]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._current(), name)
@@ -90,10 +96,10 @@ class _GrpcExporter(_ExporterPerProcess):
                 self._exporting.acquire()
             try:
                 result = exporter.export(*args, **kwargs)
-                if result.name == "SUCCESS" or exporter in self._by_pid.values():
+                if result.name == "SUCCESS" or exporter in self._by_owner.values():
                     return result
             except ValueError:  # gRPC raises this for a channel that was closed a moment ago.
-                if exporter in self._by_pid.values():
+                if exporter in self._by_owner.values():
                     raise
             finally:
                 self._exporting.release()
@@ -103,7 +109,7 @@ class _GrpcExporter(_ExporterPerProcess):
         if not self._wait_for_export():
             # The new channel opens first. Closing the last one would begin gRPC's shutdown in
             # the background, and a fork in the middle of that hangs.
-            slow, self._by_pid[os.getpid()] = self._current(), self._exporter_type()
+            slow, self._by_owner[_owner()] = self._current(), self._exporter_type()
             slow.shutdown()
             self._wait_for_export()
 

@@ -127,8 +127,8 @@ class SharedPort:
             is_unsure |= reply.message is None
         return is_unsure
 
-    def _take_slot(self) -> slots.Slot:
-        return slots.Slot(self._folder, self._agent.own_socket(), self._server_id)
+    def _take_slot(self, handed_over: str) -> slots.Slot:
+        return slots.Slot(self._folder, self._agent.own_socket(), self._server_id, handed_over)
 
     def start(self) -> None:
         self._saver = Saver(self._agent, self._take_slot)

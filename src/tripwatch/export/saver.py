@@ -31,7 +31,7 @@ LONGEST_SAVE = 7.0
 class Saver:
     """A forked child closes its parent's, and makes its own."""
 
-    def __init__(self, agent: Agent, take_slot: Callable[[], Slot]) -> None:
+    def __init__(self, agent: Agent, take_slot: Callable[[str], Slot]) -> None:
         self._agent, self._take_slot = agent, take_slot
         self._slot: Slot | None = None
         self._lock = threading.Lock()
@@ -75,8 +75,9 @@ class Saver:
 
     def own_slot(self) -> Slot:
         if self._slot is None or not self._slot.touch():
+            handed_over = self._slot.handed_over if self._slot else ""
             self.close()
-            self._slot = self._take_slot()
+            self._slot = self._take_slot(handed_over)
         return self._slot
 
     def close(self) -> None:

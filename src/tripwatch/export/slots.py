@@ -44,10 +44,13 @@ class SlotFile(TypedDict):
 class Slot:
     """The lowest free slot. It is this process's until the process ends."""
 
-    def __init__(self, folder: Path, process: Path, server_id: str) -> None:
-        """The totals of another server are forgotten, unless a process still holds a slot."""
+    def __init__(self, folder: Path, process: Path, server_id: str, handed_over: str = "") -> None:
+        """The totals of another server are forgotten, unless a process still holds a slot.
+
+        `handed_over` is what this process had saved in a slot that another process then took.
+        """
         folder.mkdir(exist_ok=True)
-        marker = folder / f"server-{server_id}"
+        self._marker = marker = folder / f"server-{server_id}"
         # To hold slot N is to have locked byte N of this file.
         self._lock = _open_lock(folder)
         with locked(folder):
@@ -64,7 +67,12 @@ class Slot:
         self._last = {} if saved["process"] == process.name else _cumulative(saved["families"])
         for family in self._last.values():
             family["samples"] = dict(list(family["samples"].items())[-MOST_INHERITED:])
-        self._inherited = {name: family["samples"] for name, family in self._last.items()}
+        self._inherited = {name: dict(family["samples"]) for name, family in self._last.items()}
+        for name, family in _cumulative(_parse(handed_over, {})).items():
+            earlier = self._inherited.setdefault(name, {})
+            earlier |= {key: earlier.get(key, 0) - n for key, n in family["samples"].items()}
+        self.handed_over = self._exposition = handed_over
+        self._written_by, self._lock_file = saved["process"], os.stat(self._lock.name)
 
     def save(self, exposition: str, process: Path, is_worker: bool) -> None:
         """Takes this process's own metrics, in Prometheus's text format."""
@@ -78,6 +86,7 @@ class Slot:
             families = {name: _without_zeros(family) for name, family in self._last.items()}
         saved = SlotFile(process=process.name, is_worker=is_worker, families=families)
         replace_file(self._path, json.dumps(saved))
+        self._exposition, self._written_by = exposition, process.name
 
     def touch(self) -> bool:
         """False once the folder has been cleared out, or this process has changed its user."""
@@ -96,7 +105,13 @@ class Slot:
         """A daemon closes every descriptor, which frees the slot for another process."""
         lost, self._lock = self._lock, _open_lock(self._path.parent)
         close_if_open(lost)
-        return _try_lock(self._lock, first=self._number, count=1)
+        is_free = _try_lock(self._lock, first=self._number, count=1)
+        if is_free and _load(self._path)["process"] == self._written_by:
+            return True
+        # If the folder has been cleared out since, nobody inherited the totals.
+        if self._marker.exists() and os.path.samestat(self._lock_file, os.stat(self._lock.name)):
+            self.handed_over = self._exposition
+        return False
 
     def close(self) -> None:
         close_if_open(self._lock)
