@@ -80,7 +80,7 @@ class Caller:
     def possible_results(self) -> list[str]:
         if self.abandoned:
             return ["ignore"]
-        further = ["deliver"] * (not self.streaming) + ["abandon"] * self.probing
+        further = ["leave" if self.streaming else "deliver"] + ["abandon"] * self.probing
         return ["succeed", "fail", "ignore", *further]
 
 
@@ -270,9 +270,15 @@ class World:
 
     def ignore(self, index: int) -> None:
         caller = self.callers.pop(index)
-        self.passed += caller.on_trial
+        self.passed += (on_trial := caller.on_trial)
         unmoved = self._settle(caller, self.machine.ignored, self.now)
-        require(unmoved or caller.streaming, "an ignored call moves nothing, unless it delivered")
+        require(unmoved or on_trial, "an ignored call moves nothing")
+
+    def leave(self, index: int) -> None:
+        caller, was = self.callers.pop(index), self.state
+        self.passed += caller.on_trial
+        self._settle(caller, self.machine.left, self.now)
+        require(self.state in (was, CLOSED), "leaving a stream never opens a circuit")
 
     def deliver(self, index: int) -> None:
         caller = self.callers[index]

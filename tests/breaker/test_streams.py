@@ -53,6 +53,24 @@ def test_streams_that_are_left_early_still_show_that_the_dependency_works(make_b
     assert (breaker.state, counts(breaker)) == ("closed", {"ignored": 270, "failure": 30})
 
 
+async def test_an_async_stream_that_is_closed_shows_that_but_a_cancelled_one_does_not(make_breaker):
+    async def stalls():
+        yield 1
+        raise asyncio.CancelledError
+
+    async def state_after(ending):
+        breaker = make_breaker()
+        fail(breaker, 2)
+        await anext(stream := breaker(stalls)())
+        with suppress(asyncio.CancelledError):
+            await ending(stream)
+        fail(breaker)
+        return breaker.state
+
+    assert await state_after(lambda stream: stream.aclose()) == "closed"
+    assert await state_after(anext) == "open"
+
+
 def test_send_throw_close_and_the_return_value_pass_through(make_breaker):
     breaker, closed = make_breaker(), []
 

@@ -259,13 +259,14 @@ def test_a_streams_first_item_feeds_no_rule_and_its_length_is_not_slowness():
     assert rig.event.reason == TRIPPED
 
 
-def test_a_stream_that_is_left_after_its_first_item_is_a_success_to_the_rule():
+@pytest.mark.parametrize(("ending", "state"), [("left", "closed"), ("ignored", "open")])
+def test_a_stream_that_delivered_is_a_success_to_the_rule_if_it_is_left(ending, state):
     rig = Rig()
     rig.fail()
     rig.deliver(stream := rig.start())
-    rig.ignore(stream)
+    getattr(rig.machine, ending)(rig.end(stream), rig.now)
     rig.fail()
-    assert rig.state == "closed"
+    assert rig.state == state
 
 
 def test_a_late_first_item_fails_a_probe():

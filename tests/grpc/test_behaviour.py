@@ -85,10 +85,12 @@ async def test_a_deadline_that_ends_a_stream_which_delivered_is_ignored(
     form, server, open_channel, make_breaker
 ):
     breaker = make_breaker()
+    fail(breaker, 2)
     with pytest.raises(grpc.RpcError) as raised:
         await form.finish(await form.start(open_channel(breaker), "stall", timeout=1), got := [])
     assert (len(got), raised.value.code()) == (1, StatusCode.DEADLINE_EXCEEDED)
-    assert counts(breaker) == {"ignored": 1}
+    assert counts(breaker) == {"ignored": 1, "failure": 2}
+    assert breaker.snapshot().pressure == 0  # The trip rule took it for a success.
 
 
 @streams

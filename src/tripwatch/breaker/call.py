@@ -46,6 +46,7 @@ def admit(engine: Engine, subject: Subject = None, on_worker: bool = False) -> "
     call.engine = engine
     call.subject = subject
     call.outcome = call.span = call.context = call.attributes = call.first_item_after = None
+    call.was_left = False
     call.may_be_silent = _current_replay()  # A replay that hangs must move no circuit.
     machine, settings, clock = engine.machine, engine.settings, engine.clock
     phase, latency = machine.unrestricted, machine.latency
@@ -100,10 +101,12 @@ class Call(TracedCall):
     In a `with` block the call is current, and an error that leaves the block settles it.
     """
 
-    __slots__ = ("_scope", "engine", "outcome")
+    __slots__ = ("_scope", "engine", "outcome", "was_left")
 
     engine: Engine
     outcome: Outcome | None
+    was_left: bool
+    """Whether the caller has said that it wants no more."""
 
     # While it runs
 
@@ -321,7 +324,9 @@ class Call(TracedCall):
         self, outcome: Outcome, now: float, error_type: str | None, retry_after: float
     ) -> None:
         engine = self.engine
-        if outcome is IGNORED or _current_replay():
+        if outcome is IGNORED and self.was_left and self.first_item_after is not None:
+            engine.machine.left(self, now)
+        elif outcome is IGNORED or _current_replay():
             engine.machine.ignored(self, now)
         elif outcome is SLOW:
             engine.machine.failed(self, now)

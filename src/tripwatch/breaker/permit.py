@@ -141,7 +141,11 @@ class Permit:
     # Verdicts that the breaker makes
 
     def cancelled(self, *, error_type: str = "cancelled") -> None:
-        """Say that the caller gave up. That is a timeout if the call had hung, and else ignored."""
+        """Say that the caller gave up. That is a timeout if the call had hung, and else ignored.
+
+        After `first_item`, the trip rule takes it for a success, since the stream did its job.
+        """
+        self._call.was_left = True
         self._run(self._call.settle, self._call.judge_cancellation(), error_type)
 
     def record_result(

@@ -31,7 +31,7 @@ def guard_generator(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
             try:
                 step, value = generator.send, (yield item)
             except GeneratorExit:
-                step = lambda _: _close(generator)  # noqa: E731
+                step, call.was_left = lambda _: _close(generator), True
             except BaseException as thrown:
                 step, value = generator.throw, thrown
         call.settle(SUCCESS)
@@ -69,7 +69,7 @@ def guard_async_generator(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any
             try:
                 step = generator.asend((yield item))
             except GeneratorExit:
-                step = _aclose(generator)
+                step, call.was_left = _aclose(generator), True
             except BaseException as thrown:
                 step = generator.athrow(thrown)
         call.settle(SUCCESS)

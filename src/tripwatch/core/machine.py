@@ -116,6 +116,11 @@ class Machine(Transitions):
         self._answered(call, now, now - call.waiting_since)
         self._count_success(call, now)
 
+    def left(self, stream: CallRecord, now: float) -> None:
+        """Its caller wants no more items. If all callers do so, rules would see only failures."""
+        self._count_success(stream, now)
+        self.released(stream)
+
     def _count_success(self, call: CallRecord, now: float) -> None:
         phase = self.phase
         if call.phase is not phase:
@@ -180,13 +185,13 @@ class Machine(Transitions):
 
     def ignored(self, call: CallRecord, now: float) -> None:
         phase = self.phase
-        if call.first_item_after is not None:
-            # If every consumer leaves its stream early, nothing else shows that calls work.
-            self._count_success(call, now)
-        elif type(phase) is Closed and call.phase is phase:
+        if type(phase) is Closed and call.phase is phase:
             phase.counter.ignored(call.number, phase.admitted)
             if phase.throttling:
                 phase.throttling.throttle.ignored()
+        elif type(phase) is HalfOpen and call in phase.probing_streams:
+            # If every stream ends at its caller's timeout, none could pass in any other way.
+            self._pass_probe(phase, call, now)
         self.released(call)
 
     def released(self, call: CallRecord) -> None:

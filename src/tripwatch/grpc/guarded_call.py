@@ -40,6 +40,7 @@ class GuardedCall:
     is_awaited = False
     request: object = None
     _is_waiting = True
+    _has_delivered = False
     _stop_timer: Callable[[], object] | None = None
     _cancel_rpc: Callable[[], object] | None = None
 
@@ -82,7 +83,7 @@ class GuardedCall:
             self._set_timer(self.idle_timeout)
 
     def first_message(self) -> None:
-        self._is_waiting = False
+        self._is_waiting, self._has_delivered = False, True
         self._clear_timer()
         self.permit.first_item()
 
@@ -177,6 +178,8 @@ class GuardedCall:
         # deadline on to its own calls, a little shortened.
         if timeout is None or monotonic() - self._started < 0.9 * timeout:
             return permit.timed_out(error, error_type=name, retry_after=wait)
+        if self._has_delivered:  # A deadline is a usual way to end a subscription.
+            return permit.cancelled(error_type=name)
         if not self._is_waiting:
             return permit.ignore(error, error_type=name)
         callers = timeout if self.details is self._callers_details else None

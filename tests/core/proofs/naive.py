@@ -227,7 +227,7 @@ class NaiveBreaker:
             if self.passed >= self.options.probes:
                 self.recover()
 
-    def end(self, call, outcome):
+    def end(self, call, outcome, is_closed=False):
         self.active.remove(call)
         # A stream is judged by its first item, so leaving it early does not excuse a late one.
         answered = outcome == "success" or (outcome == "ignored" and call.first_item is not None)
@@ -236,7 +236,8 @@ class NaiveBreaker:
         self.totals[outcome] += 1
         if call.on_trial and outcome in ("success", "ignored"):
             self.pass_probe(call)
-        if answered and outcome != "slow" and call.spell == self.spell:
+        is_good = outcome == "success" or (outcome == "ignored" and is_closed)
+        if is_good and call.spell == self.spell:
             self.events.append(Event(self.clock(), "success"))
         if outcome == "success":
             self.last_success = self.clock()

@@ -169,7 +169,7 @@ class Pair:
             def resume(ending):
                 if ending == "bad":
                     generator.close()
-                    return self.naive.end(calls[0], "ignored")
+                    return self.naive.end(calls[0], "ignored", is_closed=True)
                 with suppress(StopIteration, *ERRORS):
                     generator.send(ending)
                 return self.finish(calls[0], ending)
