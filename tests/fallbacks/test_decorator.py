@@ -4,6 +4,7 @@ import inspect
 import logging
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass
@@ -14,7 +15,10 @@ import flask
 import httpx
 import pytest
 import requests
+from django.template.backends.django import DjangoTemplates
+from django.template.response import SimpleTemplateResponse
 
+from tests.libraries.support import set_up_django
 from tests.support import boom, fail
 from tripwatch import CircuitOpenError, fallback
 from tripwatch.fallbacks import Default, LastGood
@@ -248,26 +252,18 @@ class Cart:
         vars(self).update(attributes)
 
 
-def test_each_caller_gets_its_own_plain_object_that_holds_data(tripped):
-    cart = fallback(Default(Cart(items=[])))(tripped(boom))
-    cart().items.append("ada's")
-    assert cart().items == []
-
-
 class SlottedCart:
-    __slots__ = ("owner",)
+    __slots__ = ("items",)
 
     def __init__(self):
-        self.owner = None
+        self.items = []
 
 
-@pytest.mark.parametrize(
-    "value", [Cart(owner=None), Cart(owner="nobody", currency="EUR"), SlottedCart()]
-)
-def test_each_caller_gets_its_own_plain_object_of_plain_fields(tripped, value):
+@pytest.mark.parametrize("value", [Cart(items=[]), Cart(items=deque()), SlottedCart()])
+def test_each_caller_gets_its_own_plain_object_that_holds_data(tripped, value):
     cart = fallback(Default(value))(tripped(boom))
-    cart().owner = "ada"
-    assert cart().owner != "ada"
+    cart().items.append("ada's")
+    assert not cart().items
 
 
 def test_a_default_response_does_not_carry_one_users_session_to_the_next(tripped):
@@ -286,20 +282,24 @@ def test_a_default_response_does_not_carry_one_users_session_to_the_next(tripped
     assert (second.status_code, second.text) == (503, "try later")
 
 
-def test_a_clients_response_can_be_read_by_each_caller(tripped):
-    get = fallback(Default(httpx.Response(200, json={"price": 1})))(tripped(boom))
-    assert get() is not get()
-    assert get().json() == get().json() == {"price": 1}
+def test_nor_does_a_django_response_that_is_not_yet_rendered(tripped):
+    set_up_django()
+    template = DjangoTemplates({"NAME": "", "DIRS": [], "APP_DIRS": False, "OPTIONS": {}})
+    page = SimpleTemplateResponse(template.from_string("no {{ what }}"), {"what": "prices"})
+    down = fallback(Default(page))(tripped(boom))
+    down().render().set_cookie("user", "ada")
+    second = down().render()
+    assert (second.content, second.cookies) == (b"no prices", {})
 
 
 @pytest.mark.parametrize(
     "shared",
     [
-        *(Cart(), Cart(name="MISSING"), sentinel.MISSING, MISSING, logging.getLogger("shop")),
+        *(Cart(name="free", limit=0), sentinel.MISSING, MISSING, logging.getLogger("shop")),
         *(Cart(items=[], lock=threading.Lock()), requests.Session(), httpx.Client(), Mock()),
     ],
 )
-def test_a_named_sentinel_or_a_client_is_not_copied(tripped, shared):
+def test_a_constant_or_a_client_is_not_copied(tripped, shared):
     assert fallback(Default(shared))(tripped(boom))() is shared
 
 

@@ -18,17 +18,23 @@ class StoredCopy:
     """Gives copies of `value`, or raises now if it cannot be copied.
 
     `is_shared` is asked about each part that is not a plain value or container. It says whether
-    all copies use that very object, and may raise to refuse the value.
+    all copies use that very object, and may raise to refuse the value. `reduce` may then say how
+    to copy the part, as pickle's `reducer_override` does.
     """
 
     __slots__ = ("_pickled", "_shared", "size")
 
-    def __init__(self, value: object, is_shared: Callable[[Any], bool]) -> None:
+    def __init__(
+        self,
+        value: object,
+        is_shared: Callable[[Any], bool],
+        reduce: Callable[[Any], Any] = lambda _: NotImplemented,
+    ) -> None:
         self._pickled, self._shared = b"", [value]
         if type(value) not in _IMMUTABLE:
             pickler = _Pickler(file := BytesIO(), pickle.HIGHEST_PROTOCOL)
             self._shared = pickler.shared = []
-            pickler.is_shared = is_shared
+            pickler.is_shared, pickler.reduce = is_shared, reduce
             pickler.dump(value)
             self._pickled = file.getvalue()
         self.size = len(self._pickled) or getsizeof(value)
@@ -48,6 +54,7 @@ class _Shared:
 class _Pickler(pickle.Pickler):
     shared: list[object]
     is_shared: Callable[[Any], bool]
+    reduce: Callable[[Any], Any]
 
     def reducer_override(self, part: Any) -> Any:
         if part is _Shared:
@@ -56,7 +63,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(part, type | FunctionType) or type(part) is object or self.is_shared(part):
             self.shared.append(part)
             return _Shared, (len(self.shared) - 1,)
-        return NotImplemented
+        return self.reduce(part)
 
 
 class _Unpickler(pickle.Unpickler):
