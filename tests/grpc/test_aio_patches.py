@@ -150,3 +150,24 @@ async def test_a_stream_that_a_timeout_cut_off_does_not_look_complete(
             await asyncio.wait_for(call.read(), 0.01)
         with pytest.raises(asyncio.CancelledError):
             await call.read()
+
+
+@forms(lambda form: form.style == "read" and not form.uploads)
+async def test_every_read_raises_an_interceptors_own_error(form, open_channel, make_breaker):
+    class OutOfStock(grpc.RpcError):
+        def __init__(self, sku, shop):
+            super().__init__(f"{sku} in {shop}")
+
+    class Checker(grpc.aio.UnaryStreamClientInterceptor):
+        async def intercept_unary_stream(self, continuation, details, request):
+            async def checked(call):
+                yield await call.read()
+                raise OutOfStock("tea", "Leeds")
+
+            return checked(await continuation(details, request))
+
+    call = await form.start(open_channel(make_breaker(), interceptors=[Checker()]), "succeed")
+    await call.read()
+    for _ in range(2):
+        with pytest.raises(OutOfStock):
+            await call.read()

@@ -8,13 +8,12 @@ have to be put on grpcio's classes. This is the only adapter file that uses grpc
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Generator
-from copy import copy
+from contextlib import suppress
 from functools import cache, wraps
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from grpc import RpcError
 from grpc.aio import _interceptor
 
 _WRITERS = "write", "done_writing"
@@ -61,11 +60,16 @@ def _time_remaining(call: Any) -> Any:
 # the call running on the server.
 
 
+def _cancel(call: Any) -> None:
+    with suppress(AttributeError):  # An interceptor's generator may not have made the call yet.
+        call.cancel()
+
+
 def _await_response(call: Any) -> Generator[Any, None, Any]:
     try:
         rpc = yield from call._interceptors_task.__await__()
     except asyncio.CancelledError:
-        call.cancel()
+        _cancel(call)
         raise
     return (yield from rpc.__await__())
 
@@ -74,7 +78,7 @@ async def _messages(call: Any) -> AsyncIterator[Any]:
     try:
         rpc = await call._interceptors_task
     except asyncio.CancelledError:
-        call.cancel()
+        _cancel(call)
         raise
     async for message in rpc:
         yield message
@@ -91,7 +95,7 @@ def _cancellable(method: Callable[..., Any], ends_call: bool) -> Callable[..., A
             return await method(call, *args, **kwargs)
         except asyncio.CancelledError:
             if ends_call:
-                call.cancel()
+                _cancel(call)
             raise
 
     return wrapper
@@ -106,11 +110,12 @@ def _repeating_error(read: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(read)
     async def wrapper(call: Any) -> Any:
         if call.tripwatch_error is not None:
-            raise copy(call.tripwatch_error)
+            raise call.tripwatch_error.with_traceback(None)
         try:
             return await read(call)
-        except (RpcError, asyncio.CancelledError) as error:
-            call.tripwatch_error = copy(error)  # A copy has no traceback to keep frames alive.
+        except (Exception, asyncio.CancelledError) as error:
+            if not call._response_aiter.ag_running:  # Two reads at once do not end the stream.
+                call.tripwatch_error = error
             raise
 
     return wrapper
