@@ -105,6 +105,28 @@ def test_a_flask_view_is_keyed_by_its_request_and_an_inner_function_is_not(break
     assert [get(f"{path}?q=ale"), get(f"{path}?q=tea", "bo")] == [NOTHING] * 2
 
 
+@pytest.mark.parametrize(
+    ("second", "kept"),
+    [
+        (("second", 201), "second"),
+        (("second", {"X-Note": "1"}), "second"),
+        (("second", 503), "first"),
+        (("second", "503 Busy", {}), "first"),
+        ((flask.Response("second", 503), {}), "first"),
+        (("second", 200, {"set-cookie": "sid=1"}), "first"),
+        (("second", [("Set-Cookie", "sid=1")]), "first"),
+        (("second", 404), NOTHING),
+    ],
+)
+def test_a_flask_views_tuple_is_judged_as_its_response(breaker, second, kept):
+    app, results = flask.Flask("shop"), iter(["first", second])
+    guard = fallback(LastGood(shared=True), Default(NOTHING))
+    app.add_url_rule("/", "view", guard(breaker(lambda: next(results))))
+    seen = [app.test_client().get("/").text for _ in range(2)]
+    breaker.force_open()
+    assert [*seen, app.test_client().get("/").text] == ["first", "second", kept]
+
+
 @pytest.mark.parametrize("make", [flask.Response, Response])
 @pytest.mark.parametrize("has_cookie", [False, True])
 def test_a_response_that_sets_a_cookie_is_not_kept(breaker, make, has_cookie):

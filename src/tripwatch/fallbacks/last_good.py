@@ -23,7 +23,7 @@ from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.keys import key_for, key_for_arguments, size_of
 from tripwatch.fallbacks.results import is_client_error, is_failed_response, is_lazy, status_of
-from tripwatch.fallbacks.web import key_for_flask_view, sets_cookie
+from tripwatch.fallbacks.web import head_of_flask_tuple, key_for_flask_view, sets_cookie
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
@@ -131,14 +131,19 @@ class LastGood(Handler[Never]):
         return key_for(key(*call.args, **call.kwargs) if self._key_takes_arguments else key())
 
     def returned(self, call: Invocation, result: object) -> None:
-        if status_of(result) >= 400:
-            if is_client_error(result):
+        if self not in call.handler_state:
+            return
+        key, began = call.handler_state[self]
+        caller, _, flask_request = key[:3]
+        is_flask_tuple = flask_request is not None and isinstance(result, tuple)
+        response = head_of_flask_tuple(result) if is_flask_tuple else result
+        if status_of(response) >= 400:
+            if is_client_error(response):
                 self._drop(call)
-        elif self in call.handler_state and call.succeeded:
-            key, began = call.handler_state[self]
+        elif call.succeeded and not (is_flask_tuple and sets_cookie(response)):
             try:
                 # If a shared client's token changed meanwhile, the result may be either user's.
-                if self._key is None or self._identify(call, self._key) == key[0]:
+                if self._key is None or self._identify(call, self._key) == caller:
                     is_repeat = self._store(key, began, StoredCopy(result, _check_part))
                     if call.function in self._unrepeated:
                         self._count_unrepeated(call, is_repeat)

@@ -62,6 +62,17 @@ def key_for_flask_view(function: Any) -> tuple[object, ...] | None:
     return key_for_request(flask.request) if is_view else None
 
 
+def head_of_flask_tuple(result: Any) -> Any:
+    """A view may return a body with a status, headers or both. This stands for that response."""
+    flask = sys.modules["flask"]
+    try:
+        # The body is left out, since Flask would serialise it, or change a response.
+        empty = flask.Response(status=getattr(result[0], "status_code", None))
+        return flask.current_app.make_response((empty, *result[1:]))
+    except Exception:  # It is a plain value, which a decorator above turns into a response.
+        return None
+
+
 def sets_cookie(response: Any) -> bool:
     """Django keeps a response's cookies apart from its headers."""
     headers = getattr(response, "headers", ())
