@@ -3,9 +3,9 @@ from unittest.mock import Mock
 import pytest
 
 from tests.fleet.fixtures import all_become, states
-from tests.support import fail
+from tests.support import eventually, fail
 from tripwatch import CircuitOpenError
-from tripwatch.fleet import Quorum, hosts
+from tripwatch.fleet import Quorum, hosts, link
 
 
 def trip(*breakers):
@@ -44,6 +44,29 @@ def test_a_quarter_of_the_hosts_with_recent_calls_is_needed(fleet, with_calls, n
     assert states(breakers).count("open") == needed - 1
     trip(breakers[needed - 1])
     all_become(breakers, "open")
+
+
+@pytest.mark.parametrize("is_repeat", [True, False])
+def test_a_process_whose_calls_work_does_not_follow_a_repeated_outage(
+    fleet, monkeypatch, is_repeat
+):
+    monkeypatch.setattr(link, "REPEAT_WITHIN", 600 * is_repeat)
+    *sick, healthy, idle = everyone = fleet.join_all("abcd")
+    trip(*sick)
+    all_become(everyone, "open")
+    fleet.settle()
+    fleet.advance(2000)
+    healthy.call(int)
+    all_become(everyone, "closed")
+    fleet.settle()
+    trip(*sick)
+    all_become([*sick, idle], "open")
+    fleet.settle()
+    assert healthy.state == ("closed" if is_repeat else "open")
+    if is_repeat:
+        assert healthy not in fleet.line()
+        trip(healthy)
+        eventually(lambda: healthy in fleet.line())
 
 
 def test_the_quorum_can_be_set(fleet):

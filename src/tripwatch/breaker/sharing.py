@@ -9,7 +9,7 @@ from opentelemetry.trace import SpanContext
 
 from tripwatch.breaker.engine import Engine
 from tripwatch.core.phases import Closed, Forced, HalfOpen, Open, Outage
-from tripwatch.core.states import Snapshot, State, StateChange
+from tripwatch.core.states import SUCCESS, Snapshot, State, StateChange
 from tripwatch.telemetry.changes import TracedOrigin
 from tripwatch.telemetry.emitter import Emitter
 
@@ -114,6 +114,10 @@ class SharedCircuit:
     def calls(self) -> tuple[int, int]:
         """How many calls have ended, and how many are under way."""
         return sum(self._engine.totals.calls.values()), len(self._engine.in_flight)
+
+    @property
+    def successes(self) -> int:
+        return self._engine.totals.calls[SUCCESS]
 
     def now(self) -> float:
         """The time on the breaker's own clock."""

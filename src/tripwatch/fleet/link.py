@@ -26,6 +26,8 @@ STALE_AFTER = 30.0
 IDLE_AFTER = 5.0
 KEEPS_TURN_IF_IDLE_FOR = 2.0
 """With no call for this long, the first in line keeps a turn that it has not used."""
+REPEAT_WITHIN = 30.0
+"""A shared outage that begins this soon after the last one ended is a repeat."""
 
 
 class CircuitSync:
@@ -46,6 +48,10 @@ class CircuitSync:
         self._lease: tuple[object, float] = None, 0.0
         """The last turn in which it probed, and when that began."""
         self._close_at = self.check_at = math.inf
+        self._last_outage: tuple[str, int] = "", 0
+        """The id of the latest shared outage, and the circuit's successes when it began."""
+        self._last_outage_ended = -math.inf
+        self._is_doubted = False
         self.reset()
 
     def reset(self) -> None:
@@ -118,7 +124,7 @@ class CircuitSync:
             or len(outage.line) >= MAX_WAITING_PROCESSES
         ):
             return None
-        if circuit.is_shadow or now - self.last_call > IDLE_AFTER:
+        if circuit.is_shadow or circuit.outage is None or now - self.last_call > IDLE_AFTER:
             return None
         return {**self._new_report(outage), "kind": "waiting"}
 
@@ -135,6 +141,8 @@ class CircuitSync:
             outage, override = record.at(now)
             if override and self._overrides.apply(circuit, override, now):
                 self.outage = self.unsent = None
+            if outage is None or outage.over:
+                self._last_outage_ended = min(self._last_outage_ended, now)
             if outage is None:
                 self._held_for = None
                 circuit.cancel_probe_delay()
@@ -151,7 +159,7 @@ class CircuitSync:
                 self.check_at = min(self.check_at, now + WATCH_EVERY)
 
     def _hold(self, circuit: SharedCircuit, outage: SharedOutage, process: str, now: float) -> None:
-        if circuit.force_token:
+        if self._doubts(circuit, outage, now) or circuit.force_token:
             self._held_for = None
             return
         self.outage = outage
@@ -170,6 +178,15 @@ class CircuitSync:
             reason = f"the fleet saw {outage.reason}"
             circuit.hold_open(wait, probe_delay, reason, TracedOrigin(span_context=outage.origin))
         circuit.adopt_failed_rounds(outage.rounds)
+
+    def _doubts(self, circuit: SharedCircuit, outage: SharedOutage, now: float) -> bool:
+        """A few unhealthy hosts start outage after outage, which must not stop the healthy ones."""
+        last_id, successes = self._last_outage
+        if outage.id != last_id:
+            is_repeat = now - self._last_outage_ended < REPEAT_WITHIN
+            self._is_doubted = is_repeat and circuit.successes > successes
+            self._last_outage, self._last_outage_ended = (outage.id, circuit.successes), math.inf
+        return self._is_doubted and circuit.outage is None
 
     def _keeps_its_turn(self, circuit: SharedCircuit, now: float) -> bool:
         """Otherwise an unhealthy, busy process would take every turn before this one had a call."""
