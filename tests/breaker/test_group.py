@@ -4,7 +4,13 @@ from contextlib import suppress
 import pytest
 
 from tests.support import fail, run_python
-from tripwatch import BreakerGroup, ConsecutiveFailures, RejectedError
+from tripwatch import (
+    BreakerGroup,
+    CircuitOpenError,
+    ConcurrencyLimitError,
+    ConsecutiveFailures,
+    RejectedError,
+)
 
 
 @pytest.fixture
@@ -128,3 +134,18 @@ def test_a_member_in_constant_use_outlasts_hosts_that_are_each_called_twice(make
         clock.advance(0.01)
         group[host], group[host]
         assert host % 10 or group["database"] is database
+
+
+def test_a_dropped_member_that_is_still_held_stays_its_keys_breaker():
+    group = BreakerGroup("hosts", max_size=4)
+    query = group["db"](lambda: "ran")
+    for key in range(20):
+        group[key]
+    assert "db" not in group
+    group.reconfigure(max_concurrent=1)
+    with pytest.raises(ConcurrencyLimitError):
+        query.circuit_breaker.call(query)
+    group["db"].force_open()
+    with pytest.raises(CircuitOpenError):
+        query()
+    assert len(group) == 4

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias, Unpack
+from weakref import WeakValueDictionary
 
 from tripwatch._fork import ForkSafeLock
 from tripwatch.breaker.circuit import DEFAULTS, CircuitBreaker, Options, changes, check_options
@@ -90,6 +91,8 @@ class BreakerGroup(Picklable):
         self._patterns = Patterns()
         self._named: set[str] = set()
         self._members: OrderedDict[Hashable, _Member] = OrderedDict()
+        self._dropped: WeakValueDictionary[Hashable, _Member] = WeakValueDictionary()
+        """A decorated function still uses its member, so that must stay the key's only breaker."""
         self._keeps_order = False
         """Whether members are kept in the order of their last use. Only a full group needs it."""
         self._lock = ForkSafeLock()
@@ -103,7 +106,8 @@ class BreakerGroup(Picklable):
                     self._members.move_to_end(key)
             return member
         # It is made outside the lock, since making the first instruments waits for the SDK.
-        revision, member = self._revision, _Member(self, key)
+        revision, member = self._revision, self._dropped.get(key) or _Member(self, key)
+        member._used_at = member._clock()
         with self._lock.value:
             if not self._keeps_order and len(self._members) + 1 >= self.max_size:
                 self._keeps_order = True
@@ -111,7 +115,7 @@ class BreakerGroup(Picklable):
                     self._members.move_to_end(each._key)
             while key not in self._members and len(self._members) >= self.max_size:
                 self._evict()
-            member = self._members.setdefault(key, member)
+            member = self._members.setdefault(key, self._dropped.pop(key, member))
         if self._revision != revision:
             member._follow_group()
         return member
@@ -129,7 +133,7 @@ class BreakerGroup(Picklable):
             fixed = {key: value for key, value in self._options.items() if key not in CHECKS}
             self._options, self._patterns = {**options, **fixed}, patterns
             self._revision += 1
-            members = list(self._members.values())
+            members = [*self._members.values(), *self._dropped.values()]
         for member in members:
             member._follow_group(also)
 
@@ -169,7 +173,7 @@ class BreakerGroup(Picklable):
         # Those that are kept go to the back, so that the next search does not meet them again.
         for key in needs:
             self._members.move_to_end(key)
-        del self._members[least_needed]
+        self._dropped[least_needed] = self._members.pop(least_needed)
 
     def __bool__(self) -> bool:
         return True  # Without this, a group with no members yet would be false.
