@@ -18,7 +18,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.peers.append(self.client_address)
         self.server.answer(self)
 
-    do_CONNECT = do_HEAD = do_PUT = do_POST = do_PRIVATE = do_GET
+    do_CONNECT = do_DELETE = do_HEAD = do_PUT = do_POST = do_PRIVATE = do_GET
 
     def read_upload(self):
         if "Content-Length" in self.headers:

@@ -41,6 +41,14 @@ def test_s3s_errors(aws_client, server, make_breaker, status, code, outcome):
     assert counts(breaker) == {outcome: 1}
 
 
+def test_an_open_circuit_lets_a_failed_upload_clean_up(aws_client, server, make_breaker):
+    breaker = make_breaker()
+    fail(breaker, 3)
+    server.replies(204, b"")
+    reply = guard_client(aws_client("s3"), breaker).abort_multipart_upload(**OBJECT, UploadId="1")
+    assert (reply["ResponseMetadata"]["HTTPStatusCode"], counts(breaker)) == (204, {"failure": 3})
+
+
 def test_an_error_under_the_status_200_is_a_failure(aws_client, server, make_breaker):
     breaker = make_breaker()
     server.replies(200, s3_error("InternalError"))

@@ -43,6 +43,9 @@ EVENTS = {
 # A healthy server leaves these unanswered while it has no work to give.
 _LONG_POLLS = {"GetActivityTask", "PollForActivityTask", "PollForDecisionTask", "ReceiveMessage"}
 
+# After a failed upload, only this removes its parts, which are stored and billed until then.
+_NEVER_GUARDED = "AbortMultipartUpload"
+
 _guarded: WeakSet[object] = WeakSet()
 
 
@@ -105,6 +108,8 @@ class Handlers:
         self.context_key = f"tripwatch-{id(router.breakers)}"
 
     def admit(self, request: Any, operation_name: str, **_: object) -> None:
+        if operation_name == _NEVER_GUARDED:
+            return
         url = urlsplit(request.url)
         permit = self._router.admit(
             _REJECTIONS, request, request.method, url.scheme, url.hostname, url.port
