@@ -1,5 +1,7 @@
 """redis-py, called under a plain breaker."""
 
+import socket
+
 import pytest
 import redis
 from redis.backoff import NoBackoff
@@ -59,6 +61,12 @@ def test_a_server_fault(server, setting, way):
 
     server.client.config_set(setting, 1)
     assert judged(write)[0] == "failure"
+
+
+def test_a_server_that_has_become_a_replica(server):
+    with socket.create_server(("127.0.0.1", 0)) as primary:
+        server.client.replicaof(*primary.getsockname())
+        assert judged(lambda: server.client.set("key", 1))[0] == "failure"
 
 
 def test_a_server_that_a_script_blocks(server):

@@ -267,7 +267,7 @@ LIBRARIES: dict[str, dict[str, Verdict | Reader]] = {
         "ResponseError": _redis,
         "WatchError": _redis_watch,
         "LockError": HEALTHY,
-        "ConnectionError TimeoutError OutOfMemoryError ClusterDownError": FAILED,
+        "ConnectionError TimeoutError OutOfMemoryError ReadOnlyError ClusterDownError": FAILED,
         "DataError MaxConnectionsError": CLIENT_FAULT,
     },
     # Web frameworks
