@@ -5,7 +5,9 @@ from pathlib import Path
 from tests.support import run_python
 
 PROGRAM = """
-import celery, httpx
+import celery, httpx, time
+from datetime import datetime
+from celery.signals import before_task_publish
 from celery.contrib.testing.worker import start_worker
 from tests.http.server import Server
 from tests.recipes.conftest import load_recipes
@@ -15,7 +17,7 @@ from tripwatch.http.httpx import guard_client
 
 app = celery.Celery(broker="memory://", backend="cache+memory://")
 app.conf.broker_transport_options = {"polling_interval": 0.01}
-recipes, breaker = load_recipes(), CircuitBreaker("mail")
+recipes, breaker, etas = load_recipes(), CircuitBreaker("mail"), []
 send_receipt = recipes["send_receipt"]
 send_receipt.default_retry_delay = 0
 send_receipt.max_retries = 1
@@ -42,6 +44,12 @@ with Server() as server, start_worker(app, perform_ping_check=False):
     # More rejections than `max_retries` have come, and the 503 still gets its retry.
     assert result.get(timeout=30, interval=0.01) == "done"
     assert len(server.peers) == 2
+
+    breaker.force_open(3600)
+    before_task_publish.connect(lambda headers, **_: etas.append(headers["eta"]), weak=False)
+    send_receipt.delay(8)
+    eta = datetime.fromisoformat(eventually(lambda: etas[1:])[0])
+    assert eta.timestamp() < time.time() + 60
 """
 
 
