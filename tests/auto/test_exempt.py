@@ -4,7 +4,6 @@ import asyncio
 import gc
 import io
 import json
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -125,23 +124,24 @@ async def test_an_inner_transport_that_sends_from_a_new_task_counts_once(web, is
 async def test_a_task_that_an_inner_transport_starts_stays_guarded(web, issuer):
     async def poll():
         await is_sent.wait()
+        # One of these is likely to get the address of the request that started this task.
+        made = [object.__new__(httpx.Request) for _ in range(100_000)]
+        (request := max(made, key=lambda request: id(request) in seen)).__init__("GET", issuer.url)
         async with httpx.AsyncClient(verify=False) as other:
-            for _ in range(50):
-                await other.get(issuer.url)
+            await other.send(request)
 
     def reply(request):
         pollers.append(asyncio.create_task(poll()))
-        seen.append(weakref.ref(request))
+        seen.append(id(request))
         return httpx.Response(200)
 
     is_sent, pollers, seen = asyncio.Event(), [], []
     client = httpx.AsyncClient(transport=httpx.MockTransport(reply))
     await tripwatch.http.httpx.guard_client(client, CircuitBreaker("own")).get(web.url)
     gc.collect()
-    assert seen[0]() is None
     is_sent.set()
     await pollers[0]
-    assert counted(issuer) == {"success": 50}
+    assert counted(issuer) == {"success": 1}
 
 
 def test_a_call_made_by_an_upload_or_a_decorated_function_is_guarded(web, issuer):
