@@ -44,14 +44,17 @@ def _intercept(*, uploads: bool, streams: bool) -> Callable[..., Any]:
         try:
             if (details := guarded.details).timeout is not None:
                 aio_patches.note_timeout(details.timeout)
-            with guarded.permit.active():
-                if uploads:
-                    request = watch_requests(request, guarded)
-                    # An inner interceptor may await the response, and then there is no RPC to
-                    # cancel here, only this task.
-                    if task := asyncio.current_task():
-                        guarded.on_idle_timeout(task.cancel)
+            if uploads:
+                request = watch_requests(request, guarded)
+                # An inner interceptor may await the response, and then there is no RPC to cancel
+                # here, only this task.
+                if task := asyncio.current_task():
+                    guarded.on_idle_timeout(task.cancel)
+            if guarded.permit.is_plain:
                 rpc = await continuation(details, request)
+            else:
+                with guarded.permit.active():
+                    rpc = await continuation(details, request)
             call = proxy(rpc, guarded)
             if timer:
                 guarded.on_idle_timeout(call.time_out)

@@ -10,8 +10,9 @@ from grpc import aio
 
 from tripwatch import RejectedError
 from tripwatch.adapter import recast
+from tripwatch.grpc import aio_patches
 from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError
-from tripwatch.grpc.guarded_call import GuardedCall
+from tripwatch.grpc.guarded_call import OK, GuardedCall
 
 _OK = grpc.StatusCode.OK
 # gRPC reports this when the server finishes while the client still writes. The true status
@@ -81,21 +82,23 @@ def timed_out(guarded: GuardedCall) -> "FailedCall":
 class _Proxy:
     """Forwards everything to gRPC's call, and makes sure that its end is recorded."""
 
+    _ends_with_task = False
+
     def __init__(self, rpc: Any, guarded: GuardedCall) -> None:
-        self._rpc, self._guarded, self._interceptor_task = rpc, guarded, asyncio.current_task()
+        self._rpc, self._guarded = rpc, guarded
         # The channel uses these on every call, and `__getattr__` is slow.
         self.done, self.cancel, self.add_done_callback = rpc.done, rpc.cancel, rpc.add_done_callback
-        if rpc.done():
-            judge_finished(guarded, rpc)
-        else:
+        try:
             rpc.add_done_callback(partial(judge_finished, guarded))
+        except NotImplementedError:  # An inner interceptor returned a plain response.
+            judge_finished(guarded, rpc)
 
     def __getattr__(self, name: str) -> Any:
         rpc = object.__getattribute__(self, "_rpc")
         # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's
         # timeout cancels that wait and would leave the RPC running with nobody to end it.
-        if (task := self._interceptor_task) is not None:
-            self._interceptor_task = None
+        if not self._ends_with_task and (task := aio_patches.interceptors_task()):
+            self._ends_with_task = True
             task.add_done_callback(lambda _: task.cancelled() and rpc.cancel())
         return getattr(rpc, name)
 
@@ -132,7 +135,10 @@ class UnaryResponse(_Proxy):
         except BaseException as error:
             guarded.raised(error)
             raise
-        guarded.returned(response)
+        if guarded.permit.is_plain:
+            guarded.permit.succeed(OK)
+        else:
+            guarded.returned(response)
         return response
 
 

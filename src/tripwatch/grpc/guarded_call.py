@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from grpc import RpcError, StatusCode
 from grpc.aio import ClientCallDetails
 
-from tripwatch import CircuitBreaker
+from tripwatch import Permit
 from tripwatch.adapter import Fields, grpc_retry_after, is_grpc_client_fault
 
 StartTimer: TypeAlias = Callable[[float, Callable[[], None]], Callable[[], object]]
@@ -22,45 +22,41 @@ _LOCAL_CANCELS = ("Locally cancelled by application!", "Cancelled upon garbage c
 
 
 class GuardedCall:
-    """Making one admits the call, or raises `RejectedError`.
+    """`Router.admit` makes one.
 
     Its endings may come from any thread, and more than once. The first one counts.
 
     Attributes:
         details: What to send, with the breaker's timeout if that is to be the deadline.
+        started: When it began, by gRPC's clock and not the breaker's.
         streams: Whether the response is a stream.
         request: What is sent. Its size can show that a status is the client's fault.
         idle_timeout: The breaker's timeout, if it limits each wait and is not the deadline.
-        timeout_details: Empty until `idle_timeout` runs out. Then, the text of the caller's error.
+        timeout_message: Empty until `idle_timeout` runs out. Then, the text of the caller's error.
         is_awaited: Whether an asyncio caller is waiting for the response, and will report the end.
     """
 
+    permit: Permit
+    details: Any
+    started: float
+    failure_codes: Collection[StatusCode] | None
+    streams = False
     idle_timeout: float | None = None
     timeout_message = ""
     is_awaited = False
     request: object = None
     _is_waiting = True
-    _has_delivered = False
+    _has_delivered = _has_our_deadline = False
     _stop_timer: Callable[[], object] | None = None
     _cancel_rpc: Callable[[], object] | None = None
 
-    def __init__(
-        self,
-        breaker: CircuitBreaker,
-        attributes: Fields,
-        details: Any,
-        streams: bool,
-        failure_codes: Collection[StatusCode] | None,
-        start_timer: StartTimer | None,
-    ) -> None:
-        self.permit = permit = breaker.admit(attributes, handles_timeout=True)
-        self._failure_codes, self.streams = failure_codes, streams
-        self._started = monotonic()  # gRPC's deadlines do not follow the breaker's clock.
-        self._callers_details = self.details = details
-        timeout = permit.timeout
+    def prepare(self, streams: bool, start_timer: StartTimer | None) -> None:
+        """Without `start_timer`, the breaker's timeout becomes the call's deadline."""
+        self.streams, details, timeout = streams, self.details, self.permit.timeout
         if timeout is not None and (details.timeout is None or timeout <= details.timeout):
             if start_timer is None:
                 self.details = copy_details(details, details.method, timeout)
+                self._has_our_deadline = True
             else:
                 self.idle_timeout, self._start_timer = timeout, start_timer
         if streams:
@@ -171,18 +167,18 @@ class GuardedCall:
             return permit.ignore(error, error_type=name)
         wait = grpc_retry_after(error.trailing_metadata())
         if code is not StatusCode.DEADLINE_EXCEEDED:
-            failed = None if self._failure_codes is None else code in self._failure_codes
+            failed = None if self.failure_codes is None else code in self.failure_codes
             return permit.record_error(error, error_type=name, retry_after=wait, is_failure=failed)
         timeout = self.details.timeout
         # An early one is the server's own answer. The margin is for a server that passes our
         # deadline on to its own calls, a little shortened.
-        if timeout is None or monotonic() - self._started < 0.9 * timeout:
+        if timeout is None or monotonic() - self.started < 0.9 * timeout:
             return permit.timed_out(error, error_type=name, retry_after=wait)
         if self._has_delivered:  # A deadline is a usual way to end a subscription.
             return permit.cancelled(error_type=name)
         if not self._is_waiting:
             return permit.ignore(error, error_type=name)
-        callers = timeout if self.details is self._callers_details else None
+        callers = None if self._has_our_deadline else timeout
         return permit.timed_out(error, error_type=name, retry_after=wait, callers_timeout=callers)
 
     def _ended(self, status: Fields) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
+from time import monotonic
 from typing import Any, Literal, TypeAlias, TypedDict
 
 import grpc
@@ -69,10 +70,7 @@ class Router:
     def admit(
         self, details: Any, streams: bool, start_timer: StartTimer | None
     ) -> GuardedCall | None:
-        """A guarded call, None for a call left unguarded, or a `RejectedError`.
-
-        Without `start_timer`, the breaker's timeout becomes the call's deadline.
-        """
+        """A guarded call, None for a call left unguarded, or a `RejectedError`."""
         route = self._route(details.method)
         if route is None:
             return None
@@ -83,7 +81,13 @@ class Router:
             breaker = self._breakers[key]
         else:
             breaker = self._breakers[self._key(copy_details(details, path, details.timeout))]
-        return GuardedCall(breaker, attributes, details, streams, self._failure_codes, start_timer)
+        # It is filled in here, since an `__init__` would add nearly 1% to a unary call.
+        call = GuardedCall()
+        call.permit = permit = breaker.admit(attributes, handles_timeout=True)
+        call.details, call.started, call.failure_codes = details, monotonic(), self._failure_codes
+        if streams or not permit.is_plain:
+            call.prepare(streams, start_timer)
+        return call
 
 
 def _route(
