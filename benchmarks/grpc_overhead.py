@@ -17,6 +17,7 @@ from tripwatch import BreakerGroup, CircuitBreaker
 
 MUST_REACH, GOAL = 1.08, 1.03
 ROUNDS = 101  # Many short ones, since a round trip's cost drifts with the machine's load.
+ROUNDS_WITH_LIMIT = 2001  # With 300, a busy machine leaves the ratio 0.02 uncertain.
 
 
 class SyncNoOp(
@@ -136,13 +137,13 @@ def rows(name: str, client: Sync | Aio) -> Iterator[tuple[object, ...]]:
     plain, timed = CircuitBreaker("plain"), CircuitBreaker("timed", timeout=60)
     opened = CircuitBreaker("opened")
     opened.force_open()
-    yield compare("**unary**", client.unary, plain, times=50, rounds=3 * ROUNDS)
+    yield compare("**unary**", client.unary, plain, rounds=ROUNDS_WITH_LIMIT)
     yield compare("unary, a group", client.unary, BreakerGroup("group"))
     yield compare("unary, with `timeout` against no deadline", client.unary, timed)
     yield compare("unary, rejected against sent", client.unary, opened)
     if isinstance(client, Sync):
         alone = tripwatch.grpc.interceptors(plain)
-        yield compare("**unary**, `interceptors`", client.unary, alone, times=50, rounds=3 * ROUNDS)
+        yield compare("**unary**, `interceptors`", client.unary, alone, rounds=ROUNDS_WITH_LIMIT)
         yield compare("unary future", client.future, plain, times=10)
     yield compare("stream of 1", partial(client.stream, 1), plain, times=10)
     yield compare("stream of 1, with `timeout`", partial(client.stream, 1), timed, times=10)
