@@ -144,6 +144,23 @@ async def test_each_attempt_of_an_outer_aio_retry_is_counted_before_the_next(
     assert (len(server.calls), counts(breaker)) == (3, {"failure": 3, "rejected": 2})
 
 
+@forms(lambda form: form.is_aio, among=UNARY)
+async def test_a_cancelled_call_ends_if_an_outer_interceptor_waits_in_another_task(
+    form, server, open_channel, make_breaker
+):
+    async def wait(continuation, details, request):
+        call = await continuation(details, request)
+        await asyncio.create_task(call.code())
+        return call
+
+    breaker = make_breaker()
+    channel = open_channel(breaker, interceptors=[neighbour(form, wait)])
+    calling = asyncio.create_task(form.call(channel, "hang"))
+    await until(lambda: server.calls)
+    calling.cancel()
+    await until(lambda: server.calls[0].ended.is_set() and not breaker.snapshot().active)
+
+
 @forms()
 async def test_grpcs_own_retries_count_as_one_call(form, server, open_channel, make_breaker):
     policy = {

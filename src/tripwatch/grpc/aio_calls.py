@@ -10,7 +10,6 @@ from grpc import aio
 
 from tripwatch import RejectedError
 from tripwatch.adapter import recast
-from tripwatch.grpc import aio_patches
 from tripwatch.grpc.errors import CircuitOpenAioRpcError, ConcurrencyLimitAioRpcError
 from tripwatch.grpc.guarded_call import OK, GuardedCall
 
@@ -82,10 +81,8 @@ def timed_out(guarded: GuardedCall) -> "FailedCall":
 class _Proxy:
     """Forwards everything to gRPC's call, and makes sure that its end is recorded."""
 
-    _ends_with_task = False
-
     def __init__(self, rpc: Any, guarded: GuardedCall) -> None:
-        self._rpc, self._guarded = rpc, guarded
+        self._rpc, self._guarded, self._interceptor_task = rpc, guarded, asyncio.current_task()
         # The channel uses these on every call, and `__getattr__` is slow.
         self.done, self.cancel, self.add_done_callback = rpc.done, rpc.cancel, rpc.add_done_callback
         try:
@@ -97,8 +94,8 @@ class _Proxy:
         rpc = object.__getattribute__(self, "_rpc")
         # While an outer interceptor awaits the status, as OpenTelemetry's does, the caller's
         # timeout cancels that wait and would leave the RPC running with nobody to end it.
-        if not self._ends_with_task and (task := aio_patches.interceptors_task()):
-            self._ends_with_task = True
+        if (task := self._interceptor_task) is not None:
+            self._interceptor_task = None
             task.add_done_callback(lambda _: task.cancelled() and rpc.cancel())
         return getattr(rpc, name)
 

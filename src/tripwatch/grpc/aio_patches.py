@@ -37,16 +37,6 @@ def install() -> None:
             setattr(kind, name, _cancellable(getattr(kind, name), ends_call=name in _WRITERS))
 
 
-def interceptors_task() -> asyncio.Task[Any] | None:
-    """The current task, if it is one that runs a call's interceptors."""
-    with suppress(RuntimeError):  # No event loop is running.
-        task = asyncio.current_task()
-        code = getattr(task and task.get_coro(), "cr_code", None)
-        if code and code.co_name == "_invoke" and code.co_filename == _interceptor.__file__:
-            return task
-    return None
-
-
 # The deadline
 
 
