@@ -59,5 +59,9 @@ def _is_web_response(part: object) -> bool:
 
 def _reduce(part: object) -> Any:
     if _is_web_response(part):  # Django's own method refuses a response that is not yet rendered.
-        return object.__new__, (type(part),), object.__getstate__(part)
+        return _empty, (type(part),), object.__getstate__(part)
     return NotImplemented
+
+
+def _empty(kind: Any) -> Any:
+    return kind.__new__(kind)
