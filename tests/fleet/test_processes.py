@@ -30,7 +30,7 @@ def test_a_fleet_through_sick_hosts_an_outage_overrides_and_the_loss_of_redis():
             eventually(lambda sick=sick: all(len(changes(each, 0)) >= 7 for each in sick))
             assert not any(changes(member, 0) for member in everyone[len(sick) :])
 
-        # A second host makes a quorum. Then the healthy take their turns, and keep closing it.
+        # A second host makes a quorum. Then the healthy take their turns, and close it.
         everyone[2].ask("break_down")
         for member in everyone[3:]:
             eventually(lambda member=member: "closed" in [new for new, *_ in changes(member, 0)])
@@ -43,10 +43,11 @@ def test_a_fleet_through_sick_hosts_an_outage_overrides_and_the_loss_of_redis():
         everyone.pop().kill()
         since = time.monotonic()
         everyone[0].ask("recover")
-        for member in everyone:
-            eventually(
-                lambda member=member: "closed" in [new for new, *_ in changes(member, since)], 60
-            )
+        # Those that are slow to hear of it may be held by the next outage, before they close.
+        eventually(
+            lambda: any(c[:2] == ["closed", "fleet"] for m in everyone for c in changes(m, since)),
+            60,
+        )
         for member in everyone:
             member.ask("recover")
         become(everyone, "closed")

@@ -66,6 +66,12 @@ def test_a_process_whose_calls_work_does_not_follow_a_repeated_outage(
     if is_repeat:
         assert healthy not in fleet.line()
         trip(healthy)
+        fleet.settle()
+        healthy._engine.clock.advance(1000)
+        assert healthy.call(int) == 0  # It does not wait for a turn behind the others.
+        trip(healthy)
+        healthy._engine.clock.advance(1000)
+        fail(healthy)
         eventually(lambda: healthy in fleet.line())
 
 

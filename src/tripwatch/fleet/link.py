@@ -50,8 +50,10 @@ class CircuitSync:
         self._close_at = self.check_at = math.inf
         self._last_outage: tuple[str, int] = "", 0
         """The id of the latest shared outage, and the circuit's successes when it began."""
-        self._last_outage_ended = -math.inf
+        self._recovered_at = -math.inf
+        """When probes ended that outage. An override that ends one does not count."""
         self._is_doubted = False
+        """Whether the circuit goes by its own rule and wait, until one of its own probes fails."""
         self.reset()
 
     def reset(self) -> None:
@@ -124,7 +126,7 @@ class CircuitSync:
             or len(outage.line) >= MAX_WAITING_PROCESSES
         ):
             return None
-        if circuit.is_shadow or circuit.outage is None or now - self.last_call > IDLE_AFTER:
+        if circuit.is_shadow or self._is_doubted or now - self.last_call > IDLE_AFTER:
             return None
         return {**self._new_report(outage), "kind": "waiting"}
 
@@ -141,12 +143,11 @@ class CircuitSync:
             outage, override = record.at(now)
             if override and self._overrides.apply(circuit, override, now):
                 self.outage = self.unsent = None
-            if outage is None or outage.over:
-                self._last_outage_ended = min(self._last_outage_ended, now)
             if outage is None:
-                self._held_for = None
+                self._held_for, self._recovered_at = None, -math.inf
                 circuit.cancel_probe_delay()
             elif outage.over:
+                self._recovered_at = min(self._recovered_at, now)
                 self._end(circuit, outage, now)
             elif self.unsent is None:
                 self._hold(circuit, outage, process, now)
@@ -183,10 +184,12 @@ class CircuitSync:
         """A few unhealthy hosts start outage after outage, which must not stop the healthy ones."""
         last_id, successes = self._last_outage
         if outage.id != last_id:
-            is_repeat = now - self._last_outage_ended < REPEAT_WITHIN
+            is_repeat = now - self._recovered_at < REPEAT_WITHIN
             self._is_doubted = is_repeat and circuit.successes > successes
-            self._last_outage, self._last_outage_ended = (outage.id, circuit.successes), math.inf
-        return self._is_doubted and circuit.outage is None
+            self._last_outage, self._recovered_at = (outage.id, circuit.successes), math.inf
+        if circuit.outage and circuit.outage.failed:
+            self._is_doubted = False
+        return self._is_doubted
 
     def _keeps_its_turn(self, circuit: SharedCircuit, now: float) -> bool:
         """Otherwise an unhealthy, busy process would take every turn before this one had a call."""
