@@ -443,7 +443,7 @@ def test_after_streams_broke_one_must_last_twice_as_long_to_pass(lasted, trial):
 
 
 def test_a_stream_on_trial_passes_once_when_it_ends_well_or_is_left():
-    for end in ("succeeded", "ignored"):
+    for end in ("succeeded", "left", "ignored"):
         rig = on_trial()
         getattr(rig.machine, end)(rig.probe, rig.now)
         assert rig.state == "closed" and rig.changes[-1][1::2] == (rig.probe, rig.now)

@@ -11,14 +11,10 @@ from dataclasses import MISSING, dataclass
 from types import MappingProxyType
 from unittest.mock import Mock, sentinel
 
-import flask
 import httpx
 import pytest
 import requests
-from django.template.backends.django import DjangoTemplates
-from django.template.response import SimpleTemplateResponse
 
-from tests.libraries.support import set_up_django
 from tests.support import boom, fail
 from tripwatch import CircuitOpenError, fallback
 from tripwatch.fallbacks import Default, LastGood
@@ -264,32 +260,6 @@ def test_each_caller_gets_its_own_plain_object_that_holds_data(tripped, value):
     cart = fallback(Default(value))(tripped(boom))
     cart().items.append("ada's")
     assert not cart().items
-
-
-def test_a_default_response_does_not_carry_one_users_session_to_the_next(tripped):
-    app = flask.Flask(__name__)
-    app.secret_key = "test"
-    down = fallback(Default(flask.Response("try later", 503)))(tripped(boom))
-
-    @app.get("/<user>")
-    def page(user):
-        if user != "anonymous":
-            flask.session["user"] = user
-        return down()
-
-    first, second = app.test_client().get("/ada"), app.test_client().get("/anonymous")
-    assert "Set-Cookie" in first.headers and "Set-Cookie" not in second.headers
-    assert (second.status_code, second.text) == (503, "try later")
-
-
-def test_nor_does_a_django_response_that_is_not_yet_rendered(tripped):
-    set_up_django()
-    template = DjangoTemplates({"NAME": "", "DIRS": [], "APP_DIRS": False, "OPTIONS": {}})
-    page = SimpleTemplateResponse(template.from_string("no {{ what }}"), {"what": "prices"})
-    down = fallback(Default(page))(tripped(boom))
-    down().render().set_cookie("user", "ada")
-    second = down().render()
-    assert (second.content, second.cookies) == (b"no prices", {})
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,13 @@ import httpx
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
+from django.template.backends.django import DjangoTemplates
+from django.template.response import SimpleTemplateResponse
 from fastapi import APIRouter, FastAPI, Request, Response
 from flask.views import MethodView
 
-from tests.support import run_python
+from tests.libraries.support import set_up_django
+from tests.support import boom, run_python
 from tripwatch import fallback
 from tripwatch.fallbacks import Default, LastGood, names
 
@@ -175,3 +178,31 @@ def test_a_fallback_above_a_route_is_pointed_out_when_the_program_starts(make, b
 
         @app.get("/next")
         async def following(): ...
+
+
+def test_a_default_response_does_not_carry_one_users_session_to_the_next(breaker):
+    breaker.force_open()
+    app = flask.Flask(__name__)
+    app.secret_key = "test"
+    down = fallback(Default(flask.Response("try later", 503)))(breaker(boom))
+
+    @app.get("/<user>")
+    def page(user):
+        if user != "anonymous":
+            flask.session["user"] = user
+        return down()
+
+    first, second = app.test_client().get("/ada"), app.test_client().get("/anonymous")
+    assert "Set-Cookie" in first.headers and "Set-Cookie" not in second.headers
+    assert (second.status_code, second.text) == (503, "try later")
+
+
+def test_nor_does_a_django_response_that_is_not_yet_rendered(breaker):
+    breaker.force_open()
+    set_up_django()
+    template = DjangoTemplates({"NAME": "", "DIRS": [], "APP_DIRS": False, "OPTIONS": {}})
+    page = SimpleTemplateResponse(template.from_string("no {{ what }}"), {"what": "prices"})
+    down = fallback(Default(page))(breaker(boom))
+    down().render().set_cookie("user", "ada")
+    second = down().render()
+    assert (second.content, second.cookies) == (b"no prices", {})
