@@ -13,7 +13,8 @@ DAEMON_PAUSE = 1.0
 """How long to wait before replacing a closed descriptor. A daemon must first get 0, 1 and 2."""
 
 _last_number = 0
-_markers: list[int] = []
+_pipes: list["Pipe"] = []
+"""One for each generation. They are never used, except to see whether they are still open."""
 
 
 def with_high_number(descriptor: int) -> int:
@@ -51,11 +52,9 @@ def generation() -> int:
     """A number that grows each time that the program is found to have closed its descriptors."""
     if os.name != "posix":
         return 0
-    with suppress(OSError):
-        if _markers and os.path.samestat(os.fstat(_markers[-1]), os.stat(os.devnull)):
-            return len(_markers)
-    _markers.append(with_high_number(os.open(os.devnull, os.O_RDONLY)))
-    return len(_markers)
+    if not _pipes or not _pipes[-1].is_open():
+        _pipes.append(Pipe())
+    return len(_pipes)
 
 
 def wait_to_read(descriptor: int, seconds: float | None) -> int:

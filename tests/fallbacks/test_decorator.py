@@ -259,7 +259,7 @@ class SlottedCart:
 def test_each_caller_gets_its_own_plain_object_that_holds_data(tripped, value):
     cart = fallback(Default(value))(tripped(boom))
     cart().items.append("ada's")
-    assert not cart().items
+    assert list(cart().items) == []
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def guard_generator(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
             try:
                 step, value = generator.send, (yield item)
             except GeneratorExit:
-                step, call.was_left = lambda _: _close(generator), True
+                call.was_left = True
+                step = lambda _: _close(generator)  # noqa: E731
             except BaseException as thrown:
                 step, value = generator.throw, thrown
         call.settle(SUCCESS)
@@ -69,7 +70,8 @@ def guard_async_generator(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any
             try:
                 step = generator.asend((yield item))
             except GeneratorExit:
-                step, call.was_left = _aclose(generator), True
+                call.was_left = True
+                step = _aclose(generator)
             except BaseException as thrown:
                 step = generator.athrow(thrown)
         call.settle(SUCCESS)

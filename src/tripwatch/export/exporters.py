@@ -50,6 +50,7 @@ def _hide_urls(record: logging.LogRecord) -> bool:
 
 
 def _owner() -> tuple[int, int]:
+    """It changes at a fork, and when a daemon closes its descriptors."""
     return os.getpid(), generation()
 
 

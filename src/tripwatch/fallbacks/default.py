@@ -9,6 +9,7 @@ from typing import Any
 from tripwatch.breaker.guarded import Invocation
 from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler, T_co
+from tripwatch.fallbacks.web import is_web_response
 
 _CONTAINERS = MutableSequence, MutableMapping, MutableSet
 
@@ -37,10 +38,10 @@ def _is_shared(part: Any, copied: dict[int, Any]) -> bool:
         elif _holds_data(part):
             deepcopy(part, copied)  # It is copied whole or not at all, since it may hold a lock.
         else:
-            return not _is_web_response(part)
+            return not is_web_response(part)
     except Exception:  # It cannot be copied.
         copied.clear()
-        return not _is_web_response(part)
+        return not is_web_response(part)
     return False
 
 
@@ -52,13 +53,8 @@ def _holds_data(part: object) -> bool:
     return any(isinstance(value, _CONTAINERS) for group in groups for value in group.values())
 
 
-def _is_web_response(part: object) -> bool:
-    """A framework puts each user's cookies on it, so it must never be shared."""
-    return hasattr(type(part), "set_cookie")
-
-
 def _reduce(part: object) -> Any:
-    if _is_web_response(part):  # Django's own method refuses a response that is not yet rendered.
+    if is_web_response(part):  # Django's own method refuses a response that is not yet rendered.
         return _empty, (type(part),), object.__getstate__(part)
     return NotImplemented
 

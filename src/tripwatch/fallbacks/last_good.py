@@ -23,7 +23,12 @@ from tripwatch.fallbacks.copies import StoredCopy
 from tripwatch.fallbacks.handler import Handler
 from tripwatch.fallbacks.keys import key_for, key_for_arguments, size_of
 from tripwatch.fallbacks.results import is_client_error, is_failed_response, is_lazy, status_of
-from tripwatch.fallbacks.web import head_of_flask_tuple, key_for_flask_view, sets_cookie
+from tripwatch.fallbacks.web import (
+    head_of_flask_tuple,
+    is_web_response,
+    key_for_flask_view,
+    sets_cookie,
+)
 from tripwatch.telemetry.fields import error_type_of
 from tripwatch.telemetry.names import ERROR_TYPE, FUNCTION, REASON
 
@@ -230,6 +235,6 @@ def _check_part(part: object) -> bool:
         # Only this private attribute shows it, in httpx and requests, without reading the body.
         if status_of(part) and not isinstance(getattr(part, "_content", None), bytes):
             raise TypeError("the response has not been read")
-    elif hasattr(kind, "set_cookie") and sets_cookie(part):  # Only a server's response has this.
+    elif is_web_response(part) and sets_cookie(part):
         raise _UnusableResponse
     return False

@@ -73,6 +73,11 @@ def head_of_flask_tuple(result: Any) -> Any:
         return None
 
 
+def is_web_response(value: object) -> bool:
+    """Whether it is a server's response, on which a framework puts one user's cookies."""
+    return hasattr(type(value), "set_cookie")
+
+
 def sets_cookie(response: Any) -> bool:
     """Django keeps a response's cookies apart from its headers."""
     headers = getattr(response, "headers", ())

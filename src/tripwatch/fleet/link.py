@@ -52,7 +52,7 @@ class CircuitSync:
         """The id of the latest shared outage, and the circuit's successes when it began."""
         self._recovered_at = -math.inf
         """When probes ended that outage. An override that ends one does not count."""
-        self._is_doubted = False
+        self._ignores_outage = False
         """Whether the circuit goes by its own rule and wait, until one of its own probes fails."""
         self.reset()
 
@@ -126,7 +126,7 @@ class CircuitSync:
             or len(outage.line) >= MAX_WAITING_PROCESSES
         ):
             return None
-        if circuit.is_shadow or self._is_doubted or now - self.last_call > IDLE_AFTER:
+        if circuit.is_shadow or self._ignores_outage or now - self.last_call > IDLE_AFTER:
             return None
         return {**self._new_report(outage), "kind": "waiting"}
 
@@ -160,7 +160,7 @@ class CircuitSync:
                 self.check_at = min(self.check_at, now + WATCH_EVERY)
 
     def _hold(self, circuit: SharedCircuit, outage: SharedOutage, process: str, now: float) -> None:
-        if self._doubts(circuit, outage, now) or circuit.force_token:
+        if self._should_ignore(circuit, outage, now) or circuit.force_token:
             self._held_for = None
             return
         self.outage = outage
@@ -180,16 +180,16 @@ class CircuitSync:
             circuit.hold_open(wait, probe_delay, reason, TracedOrigin(span_context=outage.origin))
         circuit.adopt_failed_rounds(outage.rounds)
 
-    def _doubts(self, circuit: SharedCircuit, outage: SharedOutage, now: float) -> bool:
+    def _should_ignore(self, circuit: SharedCircuit, outage: SharedOutage, now: float) -> bool:
         """A few unhealthy hosts start outage after outage, which must not stop the healthy ones."""
         last_id, successes = self._last_outage
         if outage.id != last_id:
             is_repeat = now - self._recovered_at < REPEAT_WITHIN
-            self._is_doubted = is_repeat and circuit.successes > successes
+            self._ignores_outage = is_repeat and circuit.successes > successes
             self._last_outage, self._recovered_at = (outage.id, circuit.successes), math.inf
         if circuit.outage and circuit.outage.failed:
-            self._is_doubted = False
-        return self._is_doubted
+            self._ignores_outage = False
+        return self._ignores_outage
 
     def _keeps_its_turn(self, circuit: SharedCircuit, now: float) -> bool:
         """Otherwise an unhealthy, busy process would take every turn before this one had a call."""

@@ -132,7 +132,7 @@ class UnaryResponse(_Proxy):
         except BaseException as error:
             guarded.raised(error)
             raise
-        if guarded.permit.is_plain:
+        if guarded.permit.is_plain:  # `returned` would do the same, at the cost of one more call.
             guarded.permit.succeed(OK)
         else:
             guarded.returned(response)

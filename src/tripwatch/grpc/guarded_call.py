@@ -51,7 +51,7 @@ class GuardedCall:
     _cancel_rpc: Callable[[], object] | None = None
 
     def prepare(self, streams: bool, start_timer: StartTimer | None) -> None:
-        """Without `start_timer`, the breaker's timeout becomes the call's deadline."""
+        """Set up a stream, or the breaker's timeout. With no timer, that becomes the deadline."""
         self.streams, details, timeout = streams, self.details, self.permit.timeout
         if timeout is not None and (details.timeout is None or timeout <= details.timeout):
             if start_timer is None:

@@ -81,7 +81,7 @@ class Router:
             breaker = self._breakers[key]
         else:
             breaker = self._breakers[self._key(copy_details(details, path, details.timeout))]
-        # It is filled in here, since an `__init__` would add nearly 1% to a unary call.
+        # It is filled in here, which spares every unary call the cost of an `__init__`.
         call = GuardedCall()
         call.permit = permit = breaker.admit(attributes, handles_timeout=True)
         call.details, call.started, call.failure_codes = details, monotonic(), self._failure_codes
